@@ -1,0 +1,62 @@
+"""Improve a language model on your own task by training it on its own samples."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tutelage.errors import RewardError, UsageError
+from tutelage.tasks.types import Score
+
+if TYPE_CHECKING:
+    from tutelage.api import train
+    from tutelage.model.policy import Policy
+    from tutelage.rollout.types import Batch, Rollout
+    from tutelage.runs.result import Run
+    from tutelage.signals.base import Signal, Term, Update
+    from tutelage.signals.grpo import GRPO
+    from tutelage.signals.tokens import Tokens
+    from tutelage.tasks.task import Task
+    from tutelage.training.trainer import Trainer
+
+__all__ = [
+    "GRPO",
+    "Batch",
+    "Policy",
+    "RewardError",
+    "Rollout",
+    "Run",
+    "Score",
+    "Signal",
+    "Task",
+    "Term",
+    "Tokens",
+    "Trainer",
+    "Update",
+    "UsageError",
+    "train",
+]
+
+# Imported on first use: torch takes seconds to load, and several commands do not need it.
+_MODULES = {
+    "Batch": "rollout.types",
+    "GRPO": "signals.grpo",
+    "Policy": "model.policy",
+    "Rollout": "rollout.types",
+    "Run": "runs.result",
+    "Signal": "signals.base",
+    "Task": "tasks.task",
+    "Term": "signals.base",
+    "Tokens": "signals.tokens",
+    "Trainer": "training.trainer",
+    "Update": "signals.base",
+    "train": "api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'tutelage' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"tutelage.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

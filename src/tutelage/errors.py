@@ -1,0 +1,14 @@
+"""The errors that Tutelage raises on purpose."""
+
+
+class UsageError(ValueError):
+    """A mistake by the user. The message names the cause and the fix, so the command line shows no traceback."""
+
+
+class RewardError(RuntimeError):
+    """A reward raised or returned something that is not a score. The message shows the sample."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UsageError(message)

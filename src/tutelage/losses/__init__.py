@@ -1,0 +1,1 @@
+"""Pure tensor functions: one value per token in, one value per token out."""

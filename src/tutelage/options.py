@@ -1,0 +1,64 @@
+"""The base of every set of options.
+
+Options are dataclasses that import no torch, so the command line can derive its flags from them, and refuse bad
+values, at once. Each package declares its own in its `options.py`.
+"""
+
+import difflib
+import functools
+import math
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Self, get_type_hints
+
+from typeguard import CollectionCheckStrategy, TypeCheckError, check_type
+
+from tutelage.errors import UsageError, require
+
+_hints = functools.cache(get_type_hints)
+
+
+@dataclass(kw_only=True)
+class Options:
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            _check_type(field.name, getattr(self, field.name), _hints(type(self))[field.name])
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        """Build from keywords, refusing a name that is not an option."""
+        known = [field.name for field in fields(cls)]
+        for name in values:
+            if name not in known:
+                close = difflib.get_close_matches(name, known, n=1)
+                advice = f"Did you mean {close[0]}?" if close else f"The options are: {', '.join(known)}."
+                raise UsageError(f"There is no option {name!r}. {advice}")
+        return cls(**values)
+
+    def _at_least(self, minimum: float, *names: str) -> None:
+        for name in names:
+            value = getattr(self, name)
+            if value is not None:
+                require(minimum <= value < math.inf, f"{name} must be finite and at least {minimum}, not {value}.")
+
+    def _positive(self, *names: str) -> None:
+        for name in names:
+            value = getattr(self, name)
+            require(value is None or 0 < value < math.inf, f"{name} must be finite and above 0, not {value}.")
+
+    def _unused(self, reason: str, *names: str) -> None:
+        """Refuse those of `names` that were changed, since `reason` keeps them from having any effect."""
+        for field in fields(self):
+            if field.name in names and getattr(self, field.name) != field.default:
+                raise UsageError(f"{field.name} has no effect {reason}. Change one or the other.")
+
+
+def _check_type(name: str, value: object, expected: Any) -> None:
+    wanted = expected.__name__ if isinstance(expected, type) else str(expected).replace("typing.", "")
+    complaint = f"{name} must be {wanted}, not {reprlib.repr(value)}."
+    try:
+        check_type(value, expected, collection_check_strategy=CollectionCheckStrategy.ALL_ITEMS)
+    except TypeCheckError:
+        raise UsageError(complaint) from None
+    require(not isinstance(value, bool) or "bool" in wanted, complaint)

@@ -1,0 +1,1 @@
+"""Turning a task's rows into scored rollouts."""

@@ -1,0 +1,1 @@
+"""The methods. Each annotates rollouts with terms of the loss."""

@@ -1,0 +1,51 @@
+"""What a task hands to the rest of the library, and what it gets back."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+Row = Mapping[str, Any]
+Message = dict[str, Any]
+Prompt = str | list[Message]
+
+
+@dataclass(frozen=True)
+class Score:
+    """A reward's answer. `value` is None if the sample cannot be scored; `feedback` is what SDPO's teacher reads."""
+
+    value: float | None
+    feedback: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    """One row of the data with the prompt made from it."""
+
+    row: Row
+    prompt: Prompt
+    """Text or messages, without the task's system prompt."""
+    where: str
+    """Where the row came from, for messages: `orders.csv, line 7`."""
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One sample, as a reward sees it."""
+
+    example: Example
+    completion: str
+    messages: list[Message]
+    """The whole conversation, the completion included."""
+    completion_ids: Sequence[int] = ()
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """All rewards' scores for one attempt."""
+
+    reward: float | None
+    """The weighted sum; None if no reward could score the attempt."""
+    feedback: str | None = None
+    parts: dict[str, float | None] = field(default_factory=dict)
+    """Each reward's own value by name, unweighted, in the order given."""
+    timeouts: int = 0

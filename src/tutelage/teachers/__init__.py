@@ -1,0 +1,1 @@
+"""Distributions to compare the student with."""

@@ -1,0 +1,1 @@
+"""The step: sample, score, annotate, update."""
