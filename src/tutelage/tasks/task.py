@@ -1,51 +1,88 @@
 """A task: rows of data and the rewards that score answers to them."""
 
-import hashlib
-import inspect
 import json
+import os
 from collections.abc import Sequence
 from dataclasses import asdict
-from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
+from tutelage.errors import require
+from tutelage.tasks.data.holdout import fingerprint, split_examples
+from tutelage.tasks.data.prompts import make_examples
+from tutelage.tasks.data.sources import is_named_dataset, load
+from tutelage.tasks.data.table import Table
 from tutelage.tasks.options import TaskOptions
+from tutelage.tasks.rewards.resolve import resolve, schema_text
 from tutelage.tasks.types import Attempt, Example, Score, Verdict
 
 
 class Task:
+    """What to learn: prompts, and how answers to them are scored.
+
+    `data` is a JSONL, JSON, CSV, TSV or Parquet file, a dataset or its name, or an iterable of rows. `reward` is a
+    function, a built-in name, "file.py:function", a list of these, or a dict of them with their weights. `options` are
+    those of `TaskOptions`; `eval_data` may be anything that `data` may. Mistakes in any of them are refused here.
+    """
+
     def __init__(self, data: Any, reward: Any = None, **options: Any) -> None:
+        eval_data = options.get("eval_data")
+        if eval_data is not None:
+            options["eval_data"] = str(eval_data) if isinstance(eval_data, str | os.PathLike) else "(rows in memory)"
+        if isinstance(schema := options.get("schema"), dict | os.PathLike):
+            options["schema"] = json.dumps(schema) if isinstance(schema, dict) else str(schema)
         self.options = TaskOptions.from_dict(options)
-        rows = (
-            [json.loads(line) for line in Path(data).read_text().splitlines()]
-            if isinstance(data, str | Path)
-            else list(data)
+        self._rewards = resolve(reward, self.options)
+        self._schema = schema_text(self.options)
+        self.reward_names = [reward.name for reward in self._rewards]
+
+        table = load(data, split=self.options.split, subset=self.options.subset)
+        examples = make_examples(table, self.options)
+        separate = self._evaluation_table(data, eval_data)
+        evaluated = make_examples(separate, self.options) if separate else None
+        self.columns = list(table.columns)
+        for one in self._rewards:
+            one.bind(self.columns, examples + (evaluated or []), self.options)
+
+        train, heldout, notes = split_examples(examples, self.options.holdout, evaluated)
+        self.train: Sequence[Example] = train
+        self.heldout: Sequence[Example] = heldout
+        self.notes = [*table.notes, *(separate.notes if separate else []), *notes]
+        if replies := sum(not isinstance(e.prompt, str) and e.prompt[-1]["role"] == "assistant" for e in examples):
+            self.notes.append(f"Prompts that end with an assistant message, which the model will see: {replies}.")
+        self.fingerprint = fingerprint(examples, evaluated or [])
+
+    def _evaluation_table(self, data: Any, eval_data: Any) -> Table | None:
+        split = self.options.eval_split
+        if eval_data is None and split is None:
+            return None
+        source = data if eval_data is None else eval_data
+        require(
+            eval_data is not None or is_named_dataset(data) or isinstance(data, dict),
+            "eval_split has no effect: the data has no splits. Use eval_data or holdout.",
         )
-        examples = [
-            Example(row, row[self.options.prompt_column or "prompt"], f"row {i + 1}") for i, row in enumerate(rows)
-        ]
-        first = {hashlib.sha256(json.dumps(e.prompt).encode()).digest(): e for e in reversed(examples)}
-        count = min(100, len(first) // 10) if self.options.holdout is None else self.options.holdout
-        self.heldout: Sequence[Example] = [first[key] for key in sorted(first)[: count if count > 1 else 0]]
-        held = [e.prompt for e in self.heldout]
-        self.train: Sequence[Example] = [e for e in examples if e.prompt not in held]
-        self.columns = list(rows[0])
-        self.reward_names: list[str] = [reward.__name__] if reward else []
-        self.fingerprint = hashlib.sha256(json.dumps(rows).encode()).hexdigest()
-        self.notes: list[str] = []
-        self._reward = reward
+        subset = self.options.subset if isinstance(source, str | os.PathLike) and source == data else None
+        return load(source, split=split, subset=subset, name="the evaluation data")
 
     def describe(self) -> dict[str, Any]:
-        return {**asdict(self.options), "rewards": self.reward_names}
+        """The settings, as JSON values that are the same in every process. See also `FREE_ON_RESUME`."""
+        rewards = [{"name": reward.name, "weight": reward.weight} for reward in self._rewards]
+        return dict(json.loads(json.dumps({**asdict(self.options), "schema": self._schema, "rewards": rewards})))
 
-    def score(self, attempts: Sequence[Attempt]) -> list[Verdict]:
-        if self._reward is None:
-            return [Verdict(None) for _ in attempts]
-        verdicts = []
-        for attempt in attempts:
-            known = {**attempt.example.row, "completion": attempt.completion, "messages": attempt.messages}
-            known |= {"row": attempt.example.row, "completion_ids": attempt.completion_ids}
-            result = self._reward(**{name: known[name] for name in inspect.signature(self._reward).parameters})
-            score = result if isinstance(result, Score) else Score(result)
-            value = None if score.value is None else float(score.value)
-            verdicts.append(Verdict(value, score.feedback, {self.reward_names[0]: value}))
-        return verdicts
+    def score(self, attempts: Sequence[Attempt], *, step: int = 0, steps: int = 0) -> list[Verdict]:
+        """A verdict for each attempt. Rewards written for TRL read `step` and `steps` from their `trainer_state`."""
+        if not attempts:
+            return []
+        state = SimpleNamespace(global_step=step, max_steps=steps)
+        scores = [reward.score(attempts, self.options, state) for reward in self._rewards]
+        return [self._verdict([column[index] for column in scores]) for index in range(len(attempts))]
+
+    def _verdict(self, scores: list[Score | None]) -> Verdict:
+        values = [score.value if score else None for score in scores]
+        terms = [r.weight * value for r, value in zip(self._rewards, values, strict=True) if value is not None]
+        return Verdict(
+            reward=sum(terms) if terms else None,
+            feedback="\n".join(score.feedback for score in scores if score and score.feedback) or None,
+            parts=dict(zip(self.reward_names, values, strict=True)),
+            timeouts=scores.count(None),
+        )

@@ -1,0 +1,158 @@
+"""Turn what the user gave as `reward` into rewards."""
+
+import functools
+import hashlib
+import importlib.util
+import math
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from tutelage.errors import UsageError, require
+from tutelage.tasks.extras import require_extra
+from tutelage.tasks.options import TaskOptions
+from tutelage.tasks.rewards import answers
+from tutelage.tasks.rewards.isolated import Isolated
+from tutelage.tasks.rewards.judge import Judge
+from tutelage.tasks.rewards.reward import COLUMN_OPTIONS, Reward
+from tutelage.tasks.rewards.sandbox import CodeTests, check_tests
+
+_BUILT_IN = {  # With the options that only they read.
+    "exact": (),
+    "number": (),
+    "math": (),
+    "choice": (),
+    "regex": ("pattern",),
+    "json": ("schema",),
+    "judge": ("judge_url", "judge_model", "judge_rubric"),
+    "code": ("code_timeout", "code_memory_mb", "unsafe_no_sandbox"),
+}
+
+
+def resolve(given: Any, options: TaskOptions) -> list[Reward]:
+    entries = _entries(given)
+    for name, its_options in _BUILT_IN.items():
+        if all(source != name for source, _ in entries):
+            options._unused(f"without the {name} reward", *its_options)
+    rewards: list[Reward] = []
+    for source, weight in entries:
+        reward = _reward(source, options)
+        usable = isinstance(weight, int | float) and not isinstance(weight, bool) and math.isfinite(weight)
+        require(usable, f"The weight of the reward {reward.name} must be a finite number, not {weight!r}.")
+        name, copy = reward.name, 1
+        while any(reward.name == other.name for other in rewards):
+            copy += 1
+            reward.name = f"{name}_{copy}"
+        reward.weight = float(weight)
+        rewards.append(reward)
+    if not rewards:
+        options._unused("without a reward", "reward_timeout", "reward_concurrency")
+    require(not rewards or any(reward.weight for reward in rewards), "Every reward has weight 0. Raise one.")
+    for argument, option in COLUMN_OPTIONS.items():
+        if not any(reward.takes(argument) for reward in rewards):
+            options._unused(f"when no reward takes the argument {argument!r}", option)
+    return rewards
+
+
+def _entries(given: Any) -> list[tuple[Any, Any]]:
+    """Pairs of a reward and its weight."""
+    if isinstance(given, Mapping):
+        if "name" not in given:
+            return list(given.items())
+        require(given.keys() <= {"name", "weight"}, f"A reward's table has a name and a weight, not {list(given)}.")
+        return [(given["name"], given.get("weight", 1.0))]
+    if isinstance(given, list | tuple):
+        if len(given) == 2 and isinstance(given[1], int | float):
+            return [(given[0], given[1])]
+        return [entry for item in given for entry in _entries(item)]
+    return [] if given is None else [(given, 1.0)]
+
+
+def _reward(source: Any, options: TaskOptions) -> Reward:
+    if isinstance(source, str) and source in _BUILT_IN:
+        return _built_in(source, options)
+    if isinstance(source, str) and ":" in source:
+        return Reward(source.rpartition(":")[2], _from_file(source))
+    require(
+        callable(source),
+        f"There is no reward {source!r}. Give a function, file.py:function, or one of: {', '.join(_BUILT_IN)}.",
+    )
+    function = source.func if isinstance(source, functools.partial) else source
+    return Reward(getattr(function, "__name__", type(function).__name__).replace("<lambda>", "reward"), source)
+
+
+def _built_in(name: str, options: TaskOptions) -> Reward:
+    match name:
+        case "exact":
+            return Reward(name, answers.exact, checks={"answer": answers.accepted})
+        case "number":
+            return Reward(name, answers.number, checks={"answer": answers.accepted_numbers})
+        case "choice":
+            return Reward(name, answers.choice, checks={"answer": answers.accepted_letters})
+        case "math":
+            require_extra("math_verify", "math", "The math reward")
+            return _isolated(name, answers.math, "math_verify", options, "answer", answers.accepted)
+        case "regex":
+            return _isolated(name, answers.regex, "re", options, "pattern", answers.compiled, options.pattern)
+        case "json":
+            schema = schema_text(options)
+            return _isolated(name, answers.json_schema, "jsonschema", options, "schema", answers.parsed_schema, schema)
+        case "judge":
+            return Reward(name, Judge(options))
+        case _:
+            return Reward(name, CodeTests(options), checks={"tests": check_tests}, keeps_time=True)
+
+
+def _isolated(
+    name: str,
+    function: Callable[..., Any],
+    library: str,
+    options: TaskOptions,
+    argument: str,
+    check: Callable[[Any], object],
+    fixed: str | None = None,
+) -> Reward:
+    """A reward that runs in workers. Its second `argument` is `fixed`, or else comes from a column."""
+    call: Callable[..., Any] = functools.wraps(function)(Isolated(function, library, options.reward_timeout))
+    if fixed is not None:
+        check(fixed)
+        call = functools.partial(call, **{argument: fixed})
+    return Reward(name, call, checks={argument: check}, keeps_time=True)
+
+
+def schema_text(options: TaskOptions) -> str | None:
+    if options.schema is None or options.schema.lstrip().startswith("{"):
+        return options.schema
+    try:
+        return Path(options.schema).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise UsageError(f"schema must be a JSON object or a UTF-8 file that holds one: {error}") from None
+
+
+def _from_file(source: str) -> Callable[..., Any]:
+    file, _, name = source.rpartition(":")
+    path = Path(file).expanduser().resolve()
+    require(path.suffix == ".py" and path.is_file(), f"There is no Python file {file} for the reward {source}.")
+    # Named for its place and content: several rewards from one file share its state, and an edited file is read anew.
+    key = "tutelage_reward_" + hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:12]
+    if key not in sys.modules:
+        spec = importlib.util.spec_from_file_location(key, path)
+        assert spec
+        module = sys.modules[key] = importlib.util.module_from_spec(spec)
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))  # For its neighbours; last, so that they hide no library.
+        try:
+            exec(compile(path.read_bytes(), path, "exec"), vars(module))
+        except (Exception, SystemExit) as error:
+            del sys.modules[key]
+            lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+            line = lines[-1] if lines else getattr(error, "lineno", 1)
+            raise UsageError(f"{file}, line {line}: importing it raised {type(error).__name__}: {error}") from error
+    found: dict[str, Callable[..., Any]] = {
+        known: value for known, value in vars(sys.modules[key]).items() if callable(value)
+    }
+    own = [known for known, value in found.items() if getattr(value, "__module__", None) == key]
+    require(name in found, f"{file} has no function {name!r}. It defines: {', '.join(own) or 'none'}.")
+    return found[name]
