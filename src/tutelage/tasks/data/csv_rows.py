@@ -47,16 +47,17 @@ def _records(text: str, delimiter: str, table: Table, strict: bool, spaced: bool
 
 def _header_index(sample: list[_Record]) -> int:
     """How many records lie above the header. It takes evidence to skip any: a wrong guess would lose rows."""
+    fitting = []
     for index, record in enumerate(sample[:10]):
         above, below = sample[:index], sample[index + 1 :]
         wider = all(title.width < record.width for title in above)
         lone_cells = all(sum(bool(cell.strip()) for cell in title.cells) == 1 for title in above)
         if record.has_usual_header and (wider or (record.after_blank and (lone_cells or index < 4))):
             return index
-        fits = 2 * sum(len(row.cells) == len(record.cells) for row in below) > len(below)
+        fits = 2 * sum(len(row.cells) == len(record.cells) and row.width <= record.width for row in below) > len(below)
         if above and wider and fits and (lone_cells or record.after_blank):
-            return index
-    return 0
+            fitting.append(index)
+    return min(fitting, default=0)
 
 
 def _layout(text: str, delimiters: str, table: Table) -> tuple[str, int]:

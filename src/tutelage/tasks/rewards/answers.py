@@ -106,7 +106,7 @@ def choice(completion: str, answer: Any) -> Score:
     leading = re.match(r"(?i:option |choice )?\(?([A-Za-z])(?:[).:](?!\w)|$)", text, re.MULTILINE)
     # Alone, A and I are also words: they count unless another word follows.
     named = set(re.findall(r"(?<![\w'\u2019])(?![AI] (?!or\b|and\b|is\b)[a-z])([A-Z])(?![\w'\u2019])", text))
-    listed = set(re.findall(r"(?<!\S)\(?([A-Z])(?:\)|[.:](?!\S)|$)", text, re.MULTILINE))
+    listed = set(re.findall(r"(?:^|\bor |\band |, |\(|\s(?=.\)))([A-Z])(?:\)|[.:](?!\S)|$)", text, re.MULTILINE))
     if leading and listed <= {leading[1].upper()}:
         named = {leading[1].upper()}
     given = " or ".join(sorted(named))

@@ -16,6 +16,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import wait
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 Call = Callable[[], Any]
@@ -101,9 +102,11 @@ class Threads:
     def _alarm(self) -> Iterator[None]:
         """SIGALRM is left to the rewards. The timer is for calls that hold the GIL, and so starve the watcher."""
 
-        def stop_if_late(*_: object) -> None:
+        def stop_if_late(_: int, frame: FrameType | None) -> None:
             running = self._running.get(threading.main_thread())
-            if running and time.monotonic() > running[1]:
+            while frame and frame.f_code is not Threads._timed.__code__:  # Never interrupt the bookkeeping.
+                frame = frame.f_back
+            if frame and running and time.monotonic() > running[1]:
                 raise Overrun
 
         handler = signal.signal(signal.SIGVTALRM, stop_if_late)

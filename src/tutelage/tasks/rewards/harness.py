@@ -5,6 +5,7 @@ means success, so a program cannot pass by exiting early.
 """
 
 import ast
+import contextlib
 import json
 import os
 import resource
@@ -18,6 +19,8 @@ from typing import Any
 
 def confine(job: dict[str, Any]) -> None:
     if job["user"]:
+        with contextlib.suppress(PermissionError):
+            os.setgroups([])
         os.setgid(job["user"])
         os.setuid(job["user"])
     for name, limit in job["limits"].items():
@@ -67,8 +70,10 @@ def main() -> None:
         run_tests(job["tests"], vars(module), report)
     except BaseException as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == "<tests>"]
-        if len(lines) > 1 and lines[-1]:  # Inside a function of the tests, the line says more than the call.
-            report(stage=job["tests"].split("\n")[lines[-1] - 1].strip()[:1000])
+        if lines and lines[-1]:  # Inside a function or a loop of the tests, name the statement that failed.
+            nodes = ast.walk(ast.parse(job["tests"]))
+            for node in (n for n in nodes if isinstance(n, ast.stmt) and n.lineno == lines[-1]):
+                report(stage=ast.unparse(node)[:1000])
         report(error="".join(traceback.format_exception_only(error)).strip()[:1000])
     else:
         report(token=job["token"])

@@ -148,10 +148,17 @@ class Reward:
         else:
             outcomes = Threads(calls, limit, concurrency or (1 if _uses_signals(self.function) else 16)).run()
         # Calling an async function only makes a coroutine, so lambdas and wrappers around one work too.
-        pending = [index for index, outcome in outcomes.items() if inspect.isawaitable(outcome.value)]
-        if pending and all(outcome.error is None for outcome in outcomes.values()):
-            resumed = [_first(outcomes.pop(index).value, calls[index]) for index in pending]
-            outcomes |= {pending[i]: done for i, done in EVENT_LOOP.run(resumed, limit, concurrency or 16).items()}
+        unstarted = {index: outcome.value for index, outcome in outcomes.items() if inspect.isawaitable(outcome.value)}
+        if unstarted and all(outcome.error is None for outcome in outcomes.values()):
+            order = sorted(unstarted)
+
+            def start(index: int) -> Any:
+                return unstarted.pop(index) if index in unstarted else calls[index]()  # A new one for a second try.
+
+            awaited = EVENT_LOOP.run([functools.partial(start, index) for index in order], limit, concurrency or 16)
+            outcomes |= {order[position]: outcome for position, outcome in awaited.items()}
+        for coroutine in filter(inspect.iscoroutine, unstarted.values()):
+            coroutine.close()
         for index in sorted(outcomes):
             if (error := outcomes[index].error) is not None:
                 advice = " (signals need reward_concurrency=1 and the main thread)" * ("signal" in str(error))
@@ -185,12 +192,6 @@ class Reward:
 
 def _discard(*_: object, **__: object) -> None:
     """Stands for TRL's logging callbacks. Here each reward is logged by its name instead."""
-
-
-def _first(awaitable: Any, call: Call) -> Call:
-    """A call that gives `awaitable` the first time, and a new one if it must be tried again."""
-    unused = [awaitable]
-    return lambda: unused.pop() if unused else call()
 
 
 def _copied(value: Any) -> Any:
