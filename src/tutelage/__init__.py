@@ -7,7 +7,7 @@ from tutelage.errors import RewardError, UsageError
 from tutelage.tasks.types import Score
 
 if TYPE_CHECKING:
-    from tutelage.api import train
+    from tutelage.api.train import train
     from tutelage.model.policy import Policy
     from tutelage.rollout.types import Batch, Rollout
     from tutelage.runs.result import Run
@@ -48,7 +48,7 @@ _MODULES = {
     "Tokens": "signals.tokens",
     "Trainer": "training.trainer",
     "Update": "signals.base",
-    "train": "api",
+    "train": "api.train",
 }
 
 

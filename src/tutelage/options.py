@@ -7,6 +7,7 @@ values, at once. Each package declares its own in its `options.py`.
 import difflib
 import functools
 import math
+import numbers
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -23,7 +24,13 @@ _hints = functools.cache(get_type_hints)
 class Options:
     def __post_init__(self) -> None:
         for field in fields(self):
-            _check_type(field.name, getattr(self, field.name), _hints(type(self))[field.name])
+            value, expected = getattr(self, field.name), _hints(type(self))[field.name]
+            if expected == tuple[str, ...] and isinstance(value, str | list):
+                value = (value,) if isinstance(value, str) else tuple(value)
+            elif isinstance(value, numbers.Real) and not isinstance(value, bool):  # Such as numpy's.
+                value = int(value) if isinstance(value, numbers.Integral) else float(value)
+            _check_type(field.name, value, expected)
+            setattr(self, field.name, value)
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:

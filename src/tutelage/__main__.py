@@ -1,0 +1,3 @@
+from tutelage.cli.main import main
+
+main()

@@ -1,0 +1,47 @@
+"""Picks the command, and turns the user's mistakes into short messages."""
+
+import importlib
+import os
+import sys
+
+from tutelage.errors import UsageError
+
+COMMANDS = {
+    "demo": "Train a small model on a built-in task, in a few minutes.",
+    "data": "Show the rows of a data file as they are understood.",
+    "train": "Train a model on your task.",
+}
+
+
+def main(argv: list[str] | None = None) -> None:
+    command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    # Loading bars and advice meant for other uses of these libraries would bury the run's own messages.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        if command in ("-h", "--help"):
+            print(_help())
+        elif command == "--version":
+            print(importlib.import_module("importlib.metadata").version("tutelage"))
+        elif command in COMMANDS:
+            importlib.import_module(f"tutelage.cli.{command}").main(arguments)
+        else:
+            raise UsageError(f"There is no command {command!r}. The commands are: {', '.join(COMMANDS)}.")
+    except UsageError as error:
+        print(f"tutelage: {error}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+
+
+def _help() -> str:
+    commands = "".join(f"  {name:8}{purpose}\n" for name, purpose in COMMANDS.items())
+    return (
+        "Improve a language model on your own task by training it on its own samples.\n\n"
+        f"usage: tutelage COMMAND [OPTIONS]\n\n{commands}\n"
+        "`tutelage COMMAND --help` lists a command's options."
+    )

@@ -1,0 +1,81 @@
+"""`tutelage train`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import tutelage
+from tutelage.cli.flags import Values, parse, read_config, take, underscored
+from tutelage.errors import UsageError, require
+from tutelage.options import Options
+from tutelage.signals.options import GRPOOptions
+from tutelage.tasks.options import TaskOptions
+from tutelage.training.options import RunOptions
+
+SIGNALS: dict[str, type[Options]] = {"grpo": GRPOOptions}
+
+
+@dataclass(kw_only=True)
+class JobOptions(Options):
+    model: str | None = None
+    """The student: a Hub name or a folder."""
+    data: str | None = None
+    """The rows: a file, a dataset folder or a Hub name."""
+    reward: str | None = None
+    """A built-in name or file.py:function."""
+    method: str = "grpo"
+    """What to learn from."""
+    out: str | None = None
+    """The run folder; by default a new one under runs/."""
+    config: str | None = None
+    """A TOML file of the same settings; flags win."""
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str
+    out: str | None
+    task: "tutelage.Task"
+    signals: list["tutelage.Signal"]
+    options: Values
+
+
+def main(argv: list[str]) -> None:
+    job = read_job(argv, "tutelage train", "Train a model on your task.")
+    print(tutelage.train(job.model, job.task, job.signals, out=job.out, **job.options))
+
+
+def read_job(argv: list[str], prog: str, about: str) -> Job:
+    """Everything that can be refused without torch is refused before torch is imported."""
+    flags = parse(argv, prog, about, {"job": JobOptions, "task": TaskOptions, "run": RunOptions}, SIGNALS)
+    config = read_config(flags["job"]["config"]) if flags["job"].get("config") else {}
+    require("config" not in config, "A config file cannot name another one.")
+    rewards = config.pop("reward") if isinstance(config.get("reward"), list | dict) else None
+    job = JobOptions(**take(config, JobOptions) | flags["job"])
+    task_options = take(config, TaskOptions) | flags["task"]
+    signals = _signal_arguments(job, {name: config.pop(name, {}) for name in SIGNALS}, flags)
+    options = config | flags["run"]
+    RunOptions.from_dict(options)
+    if job.model is None or job.data is None:
+        raise UsageError("Name the model and the rows to train on, with --model and --data.")
+    task = tutelage.Task(job.data, job.reward or rewards, **task_options)
+    built = [getattr(tutelage, name.upper())(**arguments) for name, arguments in signals]
+    return Job(job.model, job.out, task, built, options)
+
+
+def _signal_arguments(job: JobOptions, tables: dict[str, Any], flags: dict[str, Values]) -> list[tuple[str, Values]]:
+    methods = job.method.lower().split("+")
+    known = set(methods) <= SIGNALS.keys() and len(set(methods)) == len(methods)
+    require(known, f"There is no method {job.method!r}. Use {', '.join(SIGNALS)}, or several joined by +.")
+    for name in SIGNALS.keys() - set(methods):
+        require(
+            not (tables[name] or flags[name]),
+            f"The {name} options have no effect with --method {job.method}. Use --method {job.method}+{name}.",
+        )
+    signals = []
+    for name in methods:
+        for table in tables[name] if isinstance(tables[name], list) else [tables[name]]:
+            require(isinstance(table, dict), f"In the config file, {name} must be a table: [{name}].")
+            arguments = underscored(table) | flags[name]
+            SIGNALS[name].from_dict(arguments)
+            signals.append((name, arguments))
+    return signals

@@ -1,0 +1,74 @@
+"""Deciding which weights are trained: a LoRA adapter, or all of them."""
+
+import warnings
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+
+from tutelage.errors import UsageError, require
+from tutelage.model.options import ModelOptions
+
+
+def make_trainable(model: Any, options: ModelOptions) -> Any:
+    """Return the model with `requires_grad` set on the weights to train, and those in float32."""
+    if options.lora_rank == 0:
+        require(not getattr(model, "is_quantized", False), "A quantised model trains only with LoRA. Set lora_rank.")
+        require(
+            isinstance(model, PeftModel) or not hasattr(model, "peft_config"),
+            "To train all weights of a model with an adapter, pass the adapter's folder instead of the loaded model.",
+        )
+        model = model.merge_and_unload().requires_grad_() if isinstance(model, PeftModel) else model
+    elif hasattr(model, "peft_config"):
+        _continue_adapter(model, options)
+    else:
+        model = _add_adapter(model, options)
+    for pattern in options.freeze:
+        names = model.named_parameters(remove_duplicate=False)
+        matches = [weight for name, weight in names if fnmatchcase(name, pattern) or pattern in name]
+        example = next(name for name, _ in model.named_parameters())
+        require(matches, f"freeze has {pattern!r}, which matches no weight. Names look like {example}.")
+        for weight in matches:
+            weight.requires_grad_(False)
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    require(trained, "Every weight is frozen, so there is nothing to train. Freeze less.")
+    for weight in trained:
+        weight.data = weight.data.float()
+    return model
+
+
+def _add_adapter(model: Any, options: ModelOptions) -> Any:
+    for target in options.lora_targets:
+        found = any(
+            f".{name}".endswith(f".{target}") for name, _ in [*model.named_modules(), *model.named_parameters()]
+        )
+        require(found, f"lora_targets has {target!r}, but the model has no module of that name.")
+    config = LoraConfig(
+        r=options.lora_rank or 16,
+        lora_alpha=options.lora_alpha or 32,  # type: ignore[arg-type]
+        target_modules=list(options.lora_targets) or "all-linear",
+        task_type="CAUSAL_LM",
+    )
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fan_in_fan_out")
+        torch.default_generator.manual_seed(options.seed)
+        try:
+            return get_peft_model(model, config)
+        except ValueError as error:
+            raise UsageError(f"LoRA does not fit this model. Set lora_targets, or lora_rank=0. ({error})") from error
+
+
+def _continue_adapter(model: Any, options: ModelOptions) -> None:
+    active = model.active_adapters if isinstance(model, PeftModel) else model.active_adapters()
+    config = model.peft_config[active[0]]
+    require(isinstance(config, LoraConfig), f"Tutelage trains LoRA adapters, not {type(config).__name__}.")
+    require(
+        options.lora_rank in (None, config.r)
+        and options.lora_alpha in (None, config.lora_alpha)
+        and (not options.lora_targets or set(options.lora_targets) == set(config.target_modules)),
+        f"The model comes with an adapter of rank {config.r} and alpha {config.lora_alpha}, which training continues. "
+        "Leave out lora_rank, lora_alpha and lora_targets, or merge that adapter first.",
+    )
+    if not any(weight.requires_grad for weight in model.parameters()):
+        model.set_adapter(active[0])

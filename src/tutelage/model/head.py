@@ -1,0 +1,133 @@
+"""The chunked head: logits exist for a few positions at a time, in float32, forward and backward."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+
+# Stands for minus infinity where ids are missing from a vocabulary; differences of it stay finite.
+_IMPOSSIBLE = -1e20
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """The ids that a softmax runs over: those below `size`, less the `gaps`."""
+
+    size: int
+    gaps: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Squash:
+    """What most models do to the head's output: cap * tanh(scale * logits / cap)."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        if self.cap is not None:
+            return torch.tanh(logits * (self.scale / self.cap)) * self.cap
+        return logits if self.scale == 1 else logits * self.scale
+
+
+class Head:
+    """A model's output layer with the weights that it has at this moment, which it keeps if they are swapped out."""
+
+    def __init__(
+        self, module: nn.Module, finish: Callable[[Tensor], Tensor], vocabulary: Vocabulary, dtype: torch.dtype
+    ) -> None:
+        self._module, self._finish, self._vocabulary, self._dtype = module, finish, vocabulary, dtype
+        self._weights = {name: weight.detach() for name, weight in module.named_parameters()}
+        self._linear = type(module) is nn.Linear
+        if self._linear:
+            self._weights = {name: weight.to(dtype) for name, weight in self._weights.items()}
+        self.device = next(iter(self._weights.values())).device
+
+    def chunks(self, count: int) -> Iterator[slice]:
+        """On a CPU a chunk stays under 32 MiB, above which the allocator maps fresh pages for every tensor."""
+        elements, most = (2**23 - 2**10, 256) if self.device.type == "cpu" else (2**26, 1024)
+        rows = max(16, min(most, elements // self._vocabulary.size))
+        return (slice(start, min(start + rows, count)) for start in range(0, count, rows))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[positions, width] to float32 [positions, vocabulary]."""
+        return self._restrict(self._project(hidden.to(self.device)))
+
+    def loss(self, hidden: Tensor, chunk_loss: Callable[[Tensor, slice], Tensor]) -> Tensor:
+        """The sum of `chunk_loss(logits[chunk], chunk)`, differentiable in `hidden` and the head's weights.
+
+        Each chunk's gradient is taken while its logits exist, so nothing is kept of them and nothing projected twice.
+        """
+        total = hidden.new_zeros((), dtype=torch.float32)
+        if not torch.is_grad_enabled():
+            return sum((chunk_loss(self.logits(hidden[chunk]), chunk) for chunk in self.chunks(len(hidden))), total)
+        trained = {name: weight for name, weight in self._module.named_parameters() if weight.requires_grad}
+        sums = {name: torch.zeros_like(weight, dtype=torch.float32) for name, weight in trained.items()}
+        hidden_gradient = torch.zeros_like(hidden)
+        differentiate = self._through_linear if self._linear else self._through_module
+        for chunk in self.chunks(len(hidden)):
+            value, hidden_gradient[chunk] = differentiate(
+                hidden[chunk].detach(), lambda raw, chunk=chunk: chunk_loss(self._restrict(raw), chunk), sums
+            )
+            total += value
+        result: Tensor = _KnownGradient.apply(total, [hidden_gradient, *sums.values()], hidden, *trained.values())
+        return result
+
+    def _project(self, hidden: Tensor, weights: dict[str, Tensor] | None = None) -> Tensor:
+        if self._linear:
+            return nn.functional.linear(hidden.to(self._dtype), self._weights["weight"], self._weights.get("bias"))
+        with torch.autocast(self.device.type, self._dtype, self._dtype != torch.float32, cache_enabled=False):
+            raw: Tensor = functional_call(self._module, self._weights | (weights or {}), hidden)
+        return raw
+
+    def _restrict(self, raw: Tensor) -> Tensor:
+        logits = self._finish(raw.float())
+        if logits.shape[1] > self._vocabulary.size:
+            logits = logits[:, : self._vocabulary.size]
+        if self._vocabulary.gaps:
+            logits = logits.index_fill(1, torch.tensor(self._vocabulary.gaps, device=self.device), _IMPOSSIBLE)
+        return logits
+
+    def _through_linear(
+        self, hidden: Tensor, loss: Callable[..., Tensor], sums: dict[str, Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        raw = self._project(hidden).requires_grad_()
+        value = loss(raw)
+        (gradient,) = torch.autograd.grad(value, raw)
+        if "weight" in sums and self._dtype == torch.float32:
+            sums["weight"].addmm_(gradient.T, hidden.float())
+        elif "weight" in sums:
+            sums["weight"] += gradient.T @ hidden.to(self._dtype)
+        if "bias" in sums:
+            sums["bias"] += gradient.sum(0, dtype=torch.float32)
+        return value.detach(), gradient @ self._weights["weight"]
+
+    def _through_module(
+        self, hidden: Tensor, loss: Callable[..., Tensor], sums: dict[str, Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """For any other head, such as one with an adapter."""
+        leaves = {name: self._weights[name].detach().requires_grad_() for name in sums}
+        value = loss(self._project(hidden.requires_grad_(), leaves))
+        gradient, *others = torch.autograd.grad(value, [hidden, *leaves.values()], materialize_grads=True)
+        for total, other in zip(sums.values(), others, strict=True):
+            total += other
+        return value.detach(), gradient
+
+
+class _KnownGradient(torch.autograd.Function):
+    """Joins a value to the graph of `inputs`, given its gradients with respect to them."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, gradients: Sequence[Tensor], *inputs: Tensor) -> Tensor:
+        ctx.gradients = [gradient.to(tensor.dtype) for gradient, tensor in zip(gradients, inputs, strict=True)]
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None
+        if gradients is None:
+            raise RuntimeError("This loss can be differentiated only once.")
+        return None, None, *(gradient.mul_(scale) for gradient in gradients)

@@ -1,0 +1,43 @@
+"""Options for loading and running the student."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tutelage.errors import require
+from tutelage.options import Options
+
+Precision = Literal["auto", "float32", "bfloat16"]
+
+
+@dataclass(kw_only=True)
+class ModelOptions(Options):
+    lora_rank: int | None = None
+    """Rank of the LoRA adapter; 0 trains all weights. Default: 16, or the adapter that the model comes with."""
+    lora_alpha: float | None = None
+    """The adapter's output is scaled by lora_alpha / lora_rank. Default: 32."""
+    lora_targets: tuple[str, ...] = ()
+    """Names of the modules that get an adapter. Default: every linear layer but the head."""
+    freeze: tuple[str, ...] = ()
+    """Patterns for weights that stay as they are, such as '*embed_tokens*'."""
+    quantize: Literal["4bit", "8bit"] | None = None
+    """Load the frozen base of a LoRA run quantised, with bitsandbytes."""
+    device: str = "auto"
+    """cpu, mps, cuda or cuda:N; auto takes an accelerator if there is one."""
+    precision: Precision = "auto"
+    """Type of the matrix products; auto is bfloat16 on GPUs that have it. Trained weights are always float32."""
+    activation_checkpointing: bool = False
+    """Recompute each layer in the backward pass, to save memory."""
+    micro_batch_tokens: int | None = None
+    """Distinct tokens in one pass; changes memory, not the result. Default: 1,024 on a CPU, else 4,096."""
+    cache_tokens: int | None = None
+    """Tokens that the sampler's cache may hold. Default: what fits 2 GiB, or a quarter of a CUDA device."""
+    seed: int = 0
+    """Seeds the order of the data, the samples and a new adapter."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._at_least(0, "lora_rank", "seed")
+        self._positive("lora_alpha", "micro_batch_tokens", "cache_tokens")
+        require(self.seed < 2**63, f"seed must be below 2**63, not {self.seed}.")
+        if self.lora_rank == 0:
+            self._unused("when lora_rank=0 trains all weights", "lora_alpha", "lora_targets", "quantize")

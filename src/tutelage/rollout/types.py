@@ -1,0 +1,80 @@
+"""Scored samples."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from tutelage.losses.advantages import tied
+from tutelage.model.tree import Trace
+from tutelage.tasks.types import Example, Message, Row
+
+
+@dataclass(eq=False, kw_only=True)
+class Rollout:
+    """One sample and its score. The ids are the truth; the text is decoded from them and never encoded again."""
+
+    example: Example
+    prompt_ids: list[int]
+    completion_ids: list[int]
+    """With the stop token."""
+    logprobs: list[float]
+    """Of each completion token, under the distribution that it was drawn from."""
+    completion: str = ""
+    truncated: bool = False
+    reward: float | None = None
+    feedback: str | None = None
+    rewards: dict[str, float | None] = field(default_factory=dict)
+    """Each reward's own value, by name."""
+    timeouts: int = 0
+    messages: list[Message] = field(default_factory=list)
+    mask: list[bool] | None = None
+    """Which completion tokens the model wrote itself, if not all. Only those are trained on."""
+    candidates: list[int] | None = None
+    """Under top-k or top-p, how many tokens each one was drawn among."""
+    entropy: float = 0.0
+    """Summed over the sampled tokens."""
+    version: int | None = None
+    """Of the policy that sampled."""
+    group: int = 0
+    update: int | None = None
+    """Which of the batch's updates it went into."""
+    annotations: dict[str, Any] = field(default_factory=dict)
+    """What the signals want written to the run folder."""
+
+    @property
+    def row(self) -> Row:
+        return self.example.row
+
+    @property
+    def length(self) -> int:
+        """The number of tokens that the model wrote."""
+        return len(self.completion_ids) if self.mask is None else sum(self.mask)
+
+    @property
+    def trace(self) -> Trace:
+        return Trace(self.prompt_ids, self.completion_ids)
+
+
+Group = list[Rollout]
+"""The samples of one prompt."""
+
+
+def is_tied(group: Group) -> bool:
+    return tied([rollout.reward for rollout in group])
+
+
+@dataclass
+class Batch:
+    groups: list[Group]
+    replaced: list[Group] = field(default_factory=list)
+    """Groups that were sampled too, but gave way to fresh ones."""
+    seconds: float = 0.0
+    """Spent on sampling and scoring."""
+
+    @property
+    def rollouts(self) -> list[Rollout]:
+        return [rollout for group in self.groups for rollout in group]
+
+    @property
+    def sampled(self) -> list[Rollout]:
+        """The replaced rollouts too."""
+        return [rollout for group in self.groups + self.replaced for rollout in group]

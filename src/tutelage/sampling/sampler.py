@@ -1,0 +1,154 @@
+"""The built-in sampler."""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tutelage.errors import require
+from tutelage.model.cache import TreeDecoder
+from tutelage.model.head import Head
+from tutelage.model.policy import Policy
+from tutelage.model.rows import RowDecoder
+from tutelage.model.tree import shared_length
+from tutelage.sampling.draw import draw
+from tutelage.sampling.options import SamplingOptions
+
+Seed = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: list[int]
+    seeds: Sequence[Seed | None]
+    """One per sample, and all that its randomness depends on. None asks for the greedy completion."""
+    max_new_tokens: int
+
+
+@dataclass
+class Sample:
+    """One entry per token, the stop token included."""
+
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    candidates: list[int] = field(default_factory=list)
+    entropies: list[float] = field(default_factory=list)
+    truncated: bool = False
+
+
+class Sampler(Protocol):
+    """Provisional. Draws completions from the policy's current weights."""
+
+    def sample(self, requests: Sequence[Request]) -> list[list[Sample]]: ...
+
+
+@dataclass
+class _Live:
+    sample: Sample
+    limit: int
+    random: np.random.Generator | None
+
+
+class LocalSampler:
+    def __init__(self, policy: Policy, options: SamplingOptions) -> None:
+        self._policy, self._options = policy, options
+        # Enough tokens to hold any stop string, even at one byte each.
+        self._stop_window = max((len(stop.encode()) for stop in options.stop), default=0) + 1
+
+    def sample(self, requests: Sequence[Request]) -> list[list[Sample]]:
+        longest = max((len(request.prompt) + request.max_new_tokens for request in requests), default=0)
+        return self._policy.within_memory(lambda: self._sample(requests), longest=longest, sampling=True)
+
+    def _sample(self, requests: Sequence[Request]) -> list[list[Sample]]:
+        network, budget = self._policy.network, self._policy.cache_tokens
+        samples = [[Sample() for _ in request.seeds] for request in requests]
+        on_tree = []
+        with torch.no_grad(), network.autocast():
+            head = network.head()
+            for request, group in zip(requests, samples, strict=True):
+                randoms = [
+                    None if seed is None else np.random.default_rng([len(seed), *seed]) for seed in request.seeds
+                ]
+                rows = [_Live(sample, request.max_new_tokens, rng) for sample, rng in zip(group, randoms, strict=True)]
+                length = len(request.prompt) + request.max_new_tokens
+                if length <= network.abilities.tree_limit:
+                    on_tree.append((request.prompt, rows))
+                else:
+                    plain = RowDecoder(
+                        network, max(1, budget // length), cached=length <= network.abilities.cache_limit
+                    )
+                    self._decode(plain, head, [(request.prompt, rows)])
+            if on_tree:
+                width, steps = max(len(rows) for _, rows in on_tree), max(rows[0].limit for _, rows in on_tree)
+                decoder = TreeDecoder(network, [prompt for prompt, _ in on_tree], width, steps, budget)
+                self._decode(decoder, head, sorted(on_tree, key=lambda entry: entry[0]))
+        return samples
+
+    def _decode(self, decoder: TreeDecoder | RowDecoder, head: Head, work: list[tuple[list[int], list[_Live]]]) -> None:
+        size = decoder.capacity
+        waiting = deque((prompt, rows[at : at + size]) for prompt, rows in work for at in range(0, len(rows), size))
+        # Reading tokens back stalls a GPU, so there it is done only now and then; what follows a stop is discarded.
+        stride = 1 if head.device.type == "cpu" else 8
+        live: list[_Live] = []
+        states: list[Tensor] = []
+        while waiting or live:
+            while joining := self._take(waiting, *decoder.room()):
+                states.append(decoder.admit([prompt for prompt, _ in joining], [len(rows) for _, rows in joining]))
+                live += [row for _, rows in joining for row in rows]
+            steps = min(stride, *(row.limit - len(row.sample.ids) for row in live))
+            last, finished = self._advance(decoder, head, torch.cat(states), live, steps)
+            order = decoder.retire(finished)
+            live = [live[index] for index in order]
+            states = [decoder.step(last[order])] if live else []
+
+    def _take(
+        self, waiting: deque[tuple[list[int], list[_Live]]], prompts: int, rows: int
+    ) -> list[tuple[list[int], list[_Live]]]:
+        """As many waiting prompts as have room in the cache and make one micro-batch."""
+        taken: list[tuple[list[int], list[_Live]]] = []
+        tokens = self._policy.micro_batch_tokens
+        while waiting and len(taken) < prompts:
+            prompt, group = waiting[0]
+            rows -= len(group)
+            tokens -= len(prompt) - (shared_length(taken[-1][0], prompt) if taken else 0)
+            if rows < 0 or (taken and tokens < 0):
+                break
+            taken.append(waiting.popleft())
+        return taken
+
+    def _advance(
+        self, decoder: TreeDecoder | RowDecoder, head: Head, hidden: Tensor, live: list[_Live], steps: int
+    ) -> tuple[Tensor, list[bool]]:
+        """Draw `steps` tokens for every row. Returns the last of them, and which rows have finished."""
+        # A greedy row is marked by a negative number.
+        numbers = [row.random.random((steps, 2), np.float32) if row.random else np.full((steps, 2), -1) for row in live]
+        uniforms = torch.from_numpy(np.stack(numbers, 1).astype(np.float32)).to(head.device)
+        columns: list[list[Tensor]] = []
+        for step in range(steps):
+            hidden = decoder.step(columns[-1][0]) if step else hidden
+            with torch.autocast(head.device.type, enabled=False):
+                draws = [
+                    draw(head.logits(hidden[at]), uniforms[step, at], self._options) for at in head.chunks(len(live))
+                ]
+            columns.append([torch.cat(parts) for parts in zip(*draws, strict=True)])
+        fields = [torch.stack(parts, 1).tolist() for parts in zip(*columns, strict=True)]
+        return columns[-1][0], [self._record(row, *values) for row, *values in zip(live, *fields, strict=True)]
+
+    def _record(self, row: _Live, ids: list[int], logprobs: list[float], kept: list[int], entropy: list[float]) -> bool:
+        sample, chat = row.sample, self._policy.chat
+        for step, id_ in enumerate(ids):
+            require(math.isfinite(entropy[step]), "The model's logits are not finite. If it has diverged, lower lr.")
+            sample.ids.append(id_)
+            sample.logprobs.append(logprobs[step])
+            sample.candidates.append(kept[step])
+            sample.entropies.append(entropy[step])
+            tail = chat.decode(sample.ids[-self._stop_window :], special=True) if self._options.stop else ""
+            if id_ in chat.stop_ids or any(stop in tail for stop in self._options.stop):
+                return True
+        sample.truncated = len(sample.ids) == row.limit
+        return sample.truncated

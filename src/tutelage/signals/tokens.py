@@ -1,0 +1,57 @@
+"""What a term of the loss sees."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from tutelage.losses.distributions import truncated_logprobs
+from tutelage.model.prediction import Prediction
+
+
+@dataclass
+class Tokens:
+    """A chunk of the sampled tokens to which a term gave weight. Tensors are [tokens] unless they say otherwise."""
+
+    ids: Tensor
+    rollouts: Tensor
+    """Each token's rollout, as an index into `Update.rollouts`."""
+    student: Prediction
+    log: Callable[[str, Tensor], None]
+    """Reports a value for each token; its mean becomes the metric `<signal>/<name>`."""
+    _teacher: Prediction | None
+    _candidates: Tensor | None
+    _recorded: Tensor
+    _sequence_log_ratio: Callable[[], Tensor] | None
+    """None if the ratio is known to be 1, and the recorded log-probabilities differ by rounding alone."""
+
+    @property
+    def teacher(self) -> Prediction:
+        if self._teacher is None:
+            raise AttributeError("This term has no teacher. Give one to Term().")
+        return self._teacher
+
+    @cached_property
+    def logprobs(self) -> Tensor:
+        """Under the student's sampling distribution: after temperature, top-k and top-p."""
+        if self._candidates is None:
+            return self.student.logprobs
+        return truncated_logprobs(self.student.distribution, self.ids, self._candidates)
+
+    @property
+    def log_ratio(self) -> Tensor:
+        """`logprobs`, less what they were when the tokens were sampled."""
+        return self.logprobs - (self.logprobs.detach() if self._sequence_log_ratio is None else self._recorded)
+
+    @property
+    def sequence_log_ratio(self) -> Tensor:
+        """The mean of `log_ratio` over each token's whole rollout, without gradient."""
+        if self._sequence_log_ratio is None:
+            return torch.zeros_like(self._recorded)
+        return self._sequence_log_ratio()[self.rollouts]
+
+    def spread(self, values: Sequence[float]) -> Tensor:
+        """Turn a value for each of the update's rollouts into one for each token."""
+        return torch.tensor(values, dtype=torch.float32, device=self.ids.device)[self.rollouts]

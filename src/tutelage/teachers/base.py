@@ -1,0 +1,51 @@
+"""What a teacher is, and the part that all local teachers share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tutelage.model.head import Head
+from tutelage.model.network import Network
+from tutelage.model.prediction import Prediction
+from tutelage.model.tree import Ints, Trace
+
+
+class Reading(Protocol):
+    """A teacher's view of some traces."""
+
+    def predict(self, traces: Ints, offsets: Ints, ids: Tensor, temperature: float) -> Prediction:
+        """For the tokens `ids`, which stand at these offsets in the completions of these traces."""
+
+
+class Teacher(Protocol):
+    """Provisional. Scores the student's completions, each after a prompt of its own."""
+
+    def read(self, traces: Sequence[Trace]) -> Reading: ...
+
+
+@dataclass(frozen=True)
+class HiddenReading:
+    """Keeps the last hidden states, on the host, and projects them a chunk at a time."""
+
+    head: Head
+    hidden: Tensor
+    starts: Ints
+
+    def predict(self, traces: Ints, offsets: Ints, ids: Tensor, temperature: float) -> Prediction:
+        with torch.no_grad():
+            logits = self.head.logits(self.hidden[torch.from_numpy(self.starts[traces] + offsets)])
+        return Prediction(logits.to(ids.device), ids, temperature)
+
+
+@torch.no_grad()
+def read_hidden(network: Network, traces: Sequence[Trace], budget: int) -> HiddenReading:
+    starts, parts, total = np.zeros(len(traces), dtype=np.int64), [torch.empty(0)], 0
+    for members in network.plan(traces, budget):
+        parts.append(network([traces[index] for index in members], lambda _, hidden: hidden.cpu()))
+        for index in members:
+            starts[index], total = total, total + len(traces[index].completion)
+    return HiddenReading(network.head(), torch.cat(parts[1:] or parts), starts)

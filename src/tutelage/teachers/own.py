@@ -1,0 +1,29 @@
+"""The student as its own teacher."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+
+import torch
+
+from tutelage.model.policy import Policy
+from tutelage.model.tree import Trace
+from tutelage.teachers.base import Reading, read_hidden
+
+
+class SelfTeacher:
+    """The policy with its weights as they are now, or with the current ones at every reading if `live`."""
+
+    def __init__(self, policy: Policy, *, live: bool = False) -> None:
+        self._policy = policy
+        self.weights = {} if live else policy.snapshot()
+
+    def read(self, traces: Sequence[Trace]) -> Reading:
+        policy = self._policy
+        with policy.using(self.weights) if self.weights else nullcontext():
+            return read_hidden(policy.network, traces, policy.micro_batch_tokens)
+
+    @torch.no_grad()
+    def follow(self, rate: float) -> None:
+        """Move this share of the way to the policy's current weights."""
+        for name, weight in self._policy.trained().items():
+            self.weights[name].lerp_(weight, rate)

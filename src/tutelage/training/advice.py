@@ -1,0 +1,40 @@
+"""Says in words when a run cannot learn."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from tutelage.signals.base import Metrics, Signal
+
+PATIENCE = 3
+
+
+class Advisor:
+    """Speaks once a trouble has lasted `PATIENCE` steps, or the whole of a shorter run, and then not again."""
+
+    def __init__(self, signals: Mapping[str, Signal], steps: int) -> None:
+        self._signals, self._patience = signals, min(PATIENCE, steps)
+        self._streaks: Counter[str] = Counter()
+        self._said: set[str] = set()
+
+    def watch(self, metrics: Metrics) -> list[str]:
+        troubles = {f"signal {name}": signal.advise(metrics) for name, signal in self._signals.items()}
+        troubles |= _general(metrics)
+        self._streaks = Counter({name: self._streaks[name] + 1 for name, words in troubles.items() if words})
+        due = [name for name, streak in self._streaks.items() if streak >= self._patience and name not in self._said]
+        self._said.update(due)
+        return [f"Step {metrics['step']}: {troubles[name]}" for name in due]
+
+
+def _general(metrics: Metrics) -> dict[str, str]:
+    troubles = {}
+    if metrics["truncated"] == 1:
+        troubles["truncated"] = (
+            "Every answer is cut off before it ends, so the model is never scored on a whole one. "
+            "Raise max_new_tokens, set stop strings, or ask for shorter answers."
+        )
+    if metrics["identical"] == 1:
+        troubles["identical"] = (
+            "Diversity has collapsed: the samples of each prompt are all the same, so nothing new is tried. "
+            "Unless the task is solved, raise temperature, top_k or top_p, lower lr, or add an entropy_bonus."
+        )
+    return troubles

@@ -1,0 +1,147 @@
+"""One student pass for all terms of the loss."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tutelage.losses.distributions import truncated_logprobs
+from tutelage.model.head import Head
+from tutelage.model.prediction import Prediction
+from tutelage.model.tree import Ints, Trace
+from tutelage.rollout.types import Rollout
+from tutelage.signals.base import Term
+from tutelage.signals.tokens import Tokens
+from tutelage.teachers.base import Reading
+
+
+@dataclass(frozen=True)
+class NamedTerm:
+    signal: str
+    weight: float
+    term: Term
+
+
+class Objective:
+    """The loss of one update. Its weights are fixed for the whole update, so no split of it changes the gradient."""
+
+    def __init__(self, rollouts: list[Rollout], terms: Sequence[NamedTerm], temperature: float, exact: bool) -> None:
+        """`exact` takes every ratio as 1, instead of comparing with the log-probabilities that were recorded."""
+        self.rollouts, self.terms, self.temperature, self.exact = rollouts, terms, temperature, exact
+        lengths = np.array([rollout.length for rollout in rollouts])
+        self.weights = np.zeros((len(terms), len(rollouts)))
+        for row, named in zip(self.weights, terms, strict=True):
+            if len(named.term.weights) != len(rollouts) or not np.isfinite(named.term.weights).all():
+                raise ValueError(f"{named.signal} must give a finite weight to each of the {len(rollouts)} rollouts.")
+            row[:] = named.weight * np.asarray(named.term.weights) * (lengths > 0)
+        self._tokens = (self.weights != 0) @ lengths
+        self.members: list[int] = np.flatnonzero(self.weights.any(0)).tolist()
+        """The rollouts that have weight in some term."""
+        self.readings: dict[int, tuple[Reading, Ints]] = {}
+        self.logged: dict[tuple[int, str], Tensor] = {}
+        """For each term and name, the sums of what `Tokens.log` was given, by rollout."""
+
+    def consult_teachers(self, members: Sequence[int]) -> None:
+        self.readings, self.logged = {}, {}
+        for index, named in enumerate(self.terms):
+            if named.term.teacher is not None:
+                taught = [member for member in members if self.weights[index, member]]
+                rollouts = [self.rollouts[member] for member in taught]
+                traces = [Trace(named.term.teacher_prompt(rollout), rollout.completion_ids) for rollout in rollouts]
+                places = np.zeros(len(self.rollouts), dtype=np.int64)
+                places[taught] = np.arange(len(taught))
+                self.readings[index] = named.term.teacher.read(traces), places
+
+    def loss(self, members: Sequence[int], head: Head, hidden: Tensor) -> Tensor:
+        """The part of the loss from `members`, whose completions `hidden` predicts.
+
+        Without members it is exactly 0, but still joined to the graph: an engine needs every rank's backward pass.
+        """
+        if not members:
+            return head.loss(hidden, lambda logits, _: logits[:0].sum())
+        return _MicroBatch(self, members, head, hidden).loss()
+
+    def metrics(self) -> dict[str, float]:
+        given = {f"{named.signal}/{name}": value for named in self.terms for name, value in named.term.metrics.items()}
+        logged: dict[str, float] = defaultdict(float)
+        for (index, name), sums in self.logged.items():
+            named = self.terms[index]
+            logged[f"{named.signal}/{name}"] += float(sums.sum() / (named.term.logged_tokens or self._tokens[index]))
+        return given | logged
+
+    def log(self, term: int, rollouts: Tensor, name: str, values: Tensor) -> None:
+        sums = self.logged.setdefault((term, name), torch.zeros(len(self.rollouts), device=values.device))
+        sums.index_add_(0, rollouts, values.detach().float())
+
+
+class _MicroBatch:
+    """The model's own tokens in some rollouts, flattened. Bookkeeping stays on the host, to keep a GPU busy."""
+
+    def __init__(self, objective: Objective, members: Sequence[int], head: Head, hidden: Tensor) -> None:
+        self._objective, self._head = objective, head
+        rollouts = [objective.rollouts[member] for member in members]
+        lengths = [len(rollout.completion_ids) for rollout in rollouts]
+        own = np.flatnonzero(np.concatenate([r.mask or [True] * n for r, n in zip(rollouts, lengths, strict=True)]))
+        self._owners = np.repeat(members, lengths)[own]
+        self._offsets = np.concatenate([np.arange(length) for length in lengths])[own]
+        self._hidden = hidden if len(own) == len(hidden) else hidden[self._tensor(own)]
+        self._ids = self._tensor(np.concatenate([rollout.completion_ids for rollout in rollouts])[own])
+        self._recorded = self._tensor(np.concatenate([rollout.logprobs for rollout in rollouts], dtype=np.float32)[own])
+        self._rollouts = self._tensor(self._owners)
+        self._weights = self._tensor(objective.weights[:, self._owners].astype(np.float32))
+        candidates = [rollout.candidates for rollout in rollouts if rollout.candidates is not None]
+        self._candidates = self._tensor(np.concatenate(candidates)[own]) if candidates else None
+
+    def loss(self) -> Tensor:
+        return self._head.loss(self._hidden, self._chunk_loss)
+
+    def _chunk_loss(self, logits: Tensor, chunk: slice) -> Tensor:
+        objective, parts = self._objective, []
+        whole = Prediction(logits, self._ids[chunk], objective.temperature)
+        for index, named in enumerate(objective.terms):
+            # A term never sees tokens without weight, so whatever it would make of them cannot reach the gradient.
+            rows = np.flatnonzero(objective.weights[index, self._owners[chunk]])
+            if len(rows):
+                at = self._tensor(chunk.start + rows)
+                partly = len(rows) < len(logits)
+                student = (
+                    Prediction(logits[at - chunk.start], self._ids[at], objective.temperature) if partly else whole
+                )
+                values = named.term.loss(self._tokens(index, student, chunk.start + rows, at))
+                if values.shape != at.shape:
+                    raise ValueError(f"{named.signal} must give one loss for each token, not {tuple(values.shape)}.")
+                parts.append((values * self._weights[index, at]).sum())
+        total = torch.stack(parts).sum()
+        return total if total.requires_grad else total + logits[:0].sum()
+
+    def _tokens(self, term: int, student: Prediction, rows: Ints, at: Tensor) -> Tokens:
+        objective, ids, rollouts, teacher = self._objective, self._ids[at], self._rollouts[at], None
+        if term in objective.readings:
+            reading, places = objective.readings[term]
+            teacher = reading.predict(places[self._owners[rows]], self._offsets[rows], ids, objective.temperature)
+        candidates = None if self._candidates is None else self._candidates[at]
+        sequence = None if objective.exact else lambda: self._sequence_log_ratio
+        log = partial(objective.log, term, rollouts)
+        return Tokens(ids, rollouts, student, log, teacher, candidates, self._recorded[at], sequence)
+
+    @cached_property
+    def _sequence_log_ratio(self) -> Tensor:
+        """A rollout can span chunks, so this takes a pass of its own over the head, made only if a term asks."""
+        sums, counts = torch.zeros(2, len(self._objective.rollouts), device=self._ids.device)
+        with torch.no_grad():
+            for chunk in self._head.chunks(len(self._ids)):
+                ids = self._ids[chunk]
+                student = Prediction(self._head.logits(self._hidden[chunk]), ids, self._objective.temperature)
+                logprobs = student.logprobs
+                if self._candidates is not None:
+                    logprobs = truncated_logprobs(student.distribution, ids, self._candidates[chunk])
+                sums.index_add_(0, self._rollouts[chunk], logprobs - self._recorded[chunk])
+                counts.index_add_(0, self._rollouts[chunk], torch.ones_like(logprobs))
+        return sums / counts.clamp(min=1)
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self._head.device)

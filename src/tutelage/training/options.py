@@ -1,0 +1,59 @@
+"""All the options of a trainer, and those that only a whole run has."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from tutelage.errors import require
+from tutelage.model.options import ModelOptions
+from tutelage.options import Options
+from tutelage.rollout.options import BatchOptions
+
+
+@dataclass(kw_only=True)
+class OptimizerOptions(Options):
+    steps: int = 100
+    """Sampled batches."""
+    lr: float | None = None
+    """The learning rate. Default: 1e-4 with LoRA, 1e-5 for all weights."""
+    warmup_steps: int = 0
+    """Steps over which the rate rises to lr."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """After the warm-up the rate stays, or falls so that it would reach 0 one step after the last."""
+    optimizer: Literal["adamw", "sgd"] = "adamw"
+    """AdamW has betas of 0.9 and 0.999 and an epsilon of 1e-8; SGD has no momentum."""
+    weight_decay: float = 0.0
+    """Applies to all trained weights."""
+    max_grad_norm: float | None = 1.0
+    """The gradient is scaled down to this norm; None leaves it as it is."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.max_grad_norm = None if self.max_grad_norm == math.inf else self.max_grad_norm
+        self._positive("steps", "max_grad_norm")
+        self._at_least(0, "lr", "warmup_steps", "weight_decay")
+        require(
+            self.schedule == "constant" or self.warmup_steps < self.steps,
+            f"The {self.schedule} schedule would never begin: warmup_steps must be below steps.",
+        )
+
+    def rate_factor(self, step: int) -> float:
+        """The share of `lr` for a step, counted from 1."""
+        if step <= self.warmup_steps:
+            return step / self.warmup_steps
+        if self.schedule == "constant":
+            return 1.0
+        require(step <= self.steps, f"The {self.schedule} schedule ended at step {self.steps}. Raise steps.")
+        progress = (step - 1 - self.warmup_steps) / (self.steps - self.warmup_steps)
+        return 1 - progress if self.schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2
+
+
+@dataclass(kw_only=True)
+class TrainerOptions(ModelOptions, OptimizerOptions, BatchOptions):
+    pass
+
+
+@dataclass(kw_only=True)
+class RunOptions(TrainerOptions):
+    quiet: bool = False
+    """Show no progress; warnings still appear."""
