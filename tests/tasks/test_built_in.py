@@ -39,6 +39,7 @@ def test_math_judges_equivalence_from_any_thread(score):
     row = {"prompt": [{"role": "user", "content": "Half of one?"}], "reward_model": {"ground_truth": "\\frac{1}{2}"}}
     task = Task([row], "math", answer_column="reward_model.ground_truth", reward_concurrency=1)
     right = ["So \\boxed{0.5}.", "3 steps.\nAnswer: 2/4", "Answer: $\\frac{1}{2}$", "The answer is 0.5 apples.", "1/2"]
+    right += ["Final answer:\n$$\n\\frac{2}{4}\n$$", "Answer: \\frac{2}{4} meters"]
     wrong = ["\\boxed{2}", "Answer: 1/3", "No idea", ""]
     with ThreadPoolExecutor(1) as pool:
         for verdicts in (score(task, *right, *wrong), pool.submit(score, task, *right, *wrong).result()):

@@ -67,6 +67,11 @@ def test_a_title_is_noted_and_lines_keep_their_numbers(saved):
     assert "title" in task.notes[0]
 
 
+def test_spaces_after_commas_are_dropped_only_when_every_cell_has_one(saved):
+    assert [row["b"] for row in load(saved("a.csv", 'a, b\n1, 2\n3,"4,5"\n')).rows] == ["2", "4,5"]
+    assert [row["b"] for row in load(saved("a.csv", "a, b\n1, 2\n3,4\n")).rows] == [" 2", "4"]
+
+
 def test_one_column_is_not_split(saved):
     assert load(saved("a.csv", "prompt\na;b\nc;d\n")).rows == [{"prompt": "a;b"}, {"prompt": "c;d"}]
 

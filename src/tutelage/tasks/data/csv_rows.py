@@ -94,7 +94,8 @@ def read_csv(text: str, table: Table, delimiters: str) -> None:
     delimiter, index = _layout(text, delimiters, table)
     # Typed by hand as `a, b, c` throughout. A space before only some cells is part of them.
     sample = itertools.islice(_records(text, delimiter, table, strict=False), index, index + 200)
-    spaced = {cell[0] for record in sample for cell in record.cells[1:] if cell} == {" "}
+    unquoted = [cell for record in sample for cell in record.cells[1:] if not set(cell) & {delimiter, '"', "\n"}]
+    spaced = {cell[0] for cell in unquoted if cell} == {" "}
     records = _records(text, delimiter, table, strict=True, spaced=spaced)
     header = next(itertools.islice(records, index, None), None)
     if header is None:

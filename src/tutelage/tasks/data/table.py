@@ -1,6 +1,5 @@
 """Rows as they were read, whatever their source, and the limits on them."""
 
-import functools
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -95,10 +94,13 @@ def find_column(name: str, columns: Iterable[str]) -> tuple[str, ...] | None:
 
 def cell(row: Row, path: tuple[str, ...]) -> Any:
     """The value at `path`. Raises KeyError if the row has none."""
+    value: Any = row
     try:
-        return functools.reduce(lambda value, key: value[key], path, row)
+        for key in path:
+            value = value[key]
     except (TypeError, IndexError):
         raise KeyError(path) from None
+    return value
 
 
 def listing(columns: Iterable[str]) -> str:

@@ -26,7 +26,7 @@ def without_thoughts(completion: str) -> str:
 
 def last_code_block(text: str, languages: tuple[str, ...]) -> str:
     """The last fenced block in one of `languages`, or else the last without a language, or else all the text."""
-    blocks = re.findall(r"^[ \t]*```[ \t]*(\w*)[^\n`]*\n(.*?)(?:```[ \t]*$|\Z)", text, re.DOTALL | re.MULTILINE)
+    blocks = re.findall(r"^[ \t]*```[ \t]*+(\w*+)[^\n`]*+\n(.*?)(?:```[ \t]*$|\Z)", text, re.DOTALL | re.MULTILINE)
     named = [code for language, code in blocks if language.lower() in languages]
     return str((named or [code for language, code in blocks if not language] or [text])[-1])
 
@@ -42,11 +42,16 @@ def stated_answer(text: str) -> str | None:
     markers = list(_MARKER.finditer(text))
     if not markers:
         return None
-    return text[markers[-1].end() :].lstrip("*: \t\r\n").partition("\n")[0].partition("</answer>")[0].strip("* \r")
+    rest = text[markers[-1].end() :].lstrip("*: \t\r\n")
+    if display := re.match(r"(?:\$\$|\\\[)(.+?)(?:\$\$|\\\])", rest, re.DOTALL):
+        return display[1].strip()
+    return rest.partition("\n")[0].partition("</answer>")[0].strip("* \r")
 
 
 def accepted(answer: Any) -> list[str]:
     """The accepted answers of a cell: one value or a list."""
+    if isinstance(answer, str) and answer.strip():
+        return [unicodedata.normalize("NFC", answer.strip())]
     values = answer if isinstance(answer, list | tuple) else [answer]
     usable = values and all(isinstance(v, str | int | float | Decimal) and v == v and str(v).strip() for v in values)
     if not usable:
@@ -127,7 +132,7 @@ def math(completion: str, answer: Any) -> Score:
     stated = stated_answer(reply)
     short = stated or reply
     is_prose = re.search(r"(?<![\\{A-Za-z])[A-Za-z]{3}", short) and f"{{{short}}}" not in reply
-    given = parse(short, not is_prose)
+    given = parse(short, not is_prose or short.startswith("\\"))
     answers = [stated_answer(text) or text for text in accepted(answer)]
     expected = [parsed for text in answers if (parsed := parse(text, True))]
     if not expected:
