@@ -13,12 +13,16 @@ if TYPE_CHECKING:
     from tutelage.runs.result import Run
     from tutelage.signals.base import Signal, Term, Update
     from tutelage.signals.grpo import GRPO
+    from tutelage.signals.opd import OPD
+    from tutelage.signals.sdpo import SDPO
     from tutelage.signals.tokens import Tokens
     from tutelage.tasks.task import Task
     from tutelage.training.trainer import Trainer
 
 __all__ = [
     "GRPO",
+    "OPD",
+    "SDPO",
     "Batch",
     "Policy",
     "RewardError",
@@ -39,6 +43,8 @@ __all__ = [
 _MODULES = {
     "Batch": "rollout.types",
     "GRPO": "signals.grpo",
+    "OPD": "signals.opd",
+    "SDPO": "signals.sdpo",
     "Policy": "model.policy",
     "Rollout": "rollout.types",
     "Run": "runs.result",

@@ -21,7 +21,7 @@ from tutelage.signals.base import Metrics, Signal
 from tutelage.signals.grpo import GRPO
 from tutelage.tasks.task import Task
 from tutelage.training.advice import Advisor
-from tutelage.training.evaluation import sample_heldout
+from tutelage.training.evaluation import measure, metric_of, sample_heldout
 from tutelage.training.options import RunOptions, TrainerOptions
 from tutelage.training.trainer import Trainer, chat_of, checked_signals
 
@@ -100,7 +100,7 @@ class _Loop:
         if trainer.task.heldout:
             self._display.say(f"Evaluating on {len(trainer.task.heldout)} held-out prompts")
             groups = sample_heldout(trainer)
-            values = [[rollout.reward for rollout in group] for group in groups]
+            values = measure(trainer, groups)
             self._folder.append("evaluations", records.of_evaluation(groups, values, trainer.steps_done))
 
     def _verdict(self) -> Run:
@@ -109,7 +109,7 @@ class _Loop:
         sampled, greedy = (
             Comparison.of(*([line[key] for line in side] for side in sides)) for key in ("sampled", "greedy")
         )
-        return Run(**vars(sampled), folder=self._folder.path, metric="reward", greedy=greedy)
+        return Run(**vars(sampled), folder=self._folder.path, metric=metric_of(self._trainer), greedy=greedy)
 
     def _warn(self, sentences: list[str]) -> None:
         for sentence in [*sentences, *self._trainer.policy.notes]:

@@ -7,11 +7,11 @@ import tutelage
 from tutelage.cli.flags import Values, parse, read_config, take, underscored
 from tutelage.errors import UsageError, require
 from tutelage.options import Options
-from tutelage.signals.options import GRPOOptions
+from tutelage.signals.options import GRPOOptions, OPDOptions, SDPOOptions
 from tutelage.tasks.options import TaskOptions
 from tutelage.training.options import RunOptions
 
-SIGNALS: dict[str, type[Options]] = {"grpo": GRPOOptions}
+SIGNALS: dict[str, type[Options]] = {"grpo": GRPOOptions, "opd": OPDOptions, "sdpo": SDPOOptions}
 
 
 @dataclass(kw_only=True)
@@ -23,7 +23,9 @@ class JobOptions(Options):
     reward: str | None = None
     """A built-in name or file.py:function."""
     method: str = "grpo"
-    """What to learn from."""
+    """What to learn from: grpo, opd, sdpo, or several joined by +."""
+    teacher: str | None = None
+    """OPD's teacher: a Hub name or a folder."""
     out: str | None = None
     """The run folder; by default a new one under runs/."""
     config: str | None = None
@@ -71,11 +73,27 @@ def _signal_arguments(job: JobOptions, tables: dict[str, Any], flags: dict[str, 
             not (tables[name] or flags[name]),
             f"The {name} options have no effect with --method {job.method}. Use --method {job.method}+{name}.",
         )
+    require(
+        not job.teacher or "opd" in methods,
+        f"--teacher has no effect with --method {job.method}. Use --method opd, or {job.method}+opd.",
+    )
     signals = []
     for name in methods:
         for table in tables[name] if isinstance(tables[name], list) else [tables[name]]:
             require(isinstance(table, dict), f"In the config file, {name} must be a table: [{name}].")
             arguments = underscored(table) | flags[name]
+            own = _teacher_arguments(job, arguments, flags["job"], tables[name]) if name == "opd" else {}
             SIGNALS[name].from_dict(arguments)
-            signals.append((name, arguments))
+            signals.append((name, arguments | own))
     return signals
+
+
+def _teacher_arguments(job: JobOptions, arguments: Values, flags: Values, tables: Any) -> Values:
+    """Take from `arguments` those of OPD's that are not flags of its own."""
+    own = {name: arguments.pop(name) for name in ("teacher", "tokenizer", "where") if name in arguments}
+    if "teacher" in flags or "teacher" not in own:
+        several = isinstance(tables, list) and len(tables) > 1 and "teacher" in own
+        require(not several, "--teacher cannot replace the several teachers of the config file. Edit the file.")
+        own["teacher"] = job.teacher
+    require(own["teacher"], "OPD needs a teacher. Name one with --teacher.")
+    return own

@@ -20,6 +20,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from tutelage.model.tree import Tree
 
 TREE_ATTENTION = "tutelage_tree"
+BLOCK = {"cpu": 128, "cuda": 1024}
+"""The fewest queries in a block. Small blocks waste fewer products, large ones launch fewer kernels."""
 
 
 @dataclass(frozen=True)
@@ -70,9 +72,9 @@ class TreeLayout:
     keys gathered stay within three per query, and the cost within a constant factor of that of the paths.
     """
 
-    def __init__(self, tree: Tree, device: torch.device, *, start: int = 0, block: int | None = None) -> None:
+    def __init__(self, tree: Tree, device: torch.device, *, start: int = 0) -> None:
         """Nodes before `start` are keys only: their own outputs are known already."""
-        block = block or (128 if device.type == "cpu" else 1024)
+        block = BLOCK.get(device.type, BLOCK["cuda"])
         keys, self._spans = [], []
         while start < len(tree):
             stop = min(len(tree), start + max(block, int(tree.positions[start]) // 2))

@@ -20,6 +20,8 @@ from tutelage.sampling.draw import draw
 from tutelage.sampling.options import SamplingOptions
 
 Seed = tuple[int, ...]
+STRIDE = {"cpu": 1, "cuda": 8}
+"""Tokens drawn between looks at them, since each look stalls a GPU. Those that follow a stop are discarded."""
 
 
 @dataclass(frozen=True)
@@ -92,8 +94,7 @@ class LocalSampler:
     def _decode(self, decoder: TreeDecoder | RowDecoder, head: Head, work: list[tuple[list[int], list[_Live]]]) -> None:
         size = decoder.capacity
         waiting = deque((prompt, rows[at : at + size]) for prompt, rows in work for at in range(0, len(rows), size))
-        # Reading tokens back stalls a GPU, so there it is done only now and then; what follows a stop is discarded.
-        stride = 1 if head.device.type == "cpu" else 8
+        stride = STRIDE.get(head.device.type, STRIDE["cuda"])
         live: list[_Live] = []
         states: list[Tensor] = []
         while waiting or live:

@@ -79,7 +79,10 @@ class Signal(Protocol):
         return
 
     def advise(self, metrics: Metrics) -> str | None:
-        """If this step taught nothing, say why and what to change. The user sees it after a few such steps."""
+        """If this step taught nothing, say why and what to change. The user sees it after a few such steps.
+
+        The signal's own metrics appear here without their prefix.
+        """
         return None
 
     def state(self) -> dict[str, Tensor]:

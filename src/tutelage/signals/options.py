@@ -2,9 +2,11 @@
 
 import math
 from dataclasses import dataclass
+from string import Formatter
 from typing import Literal
 
-from tutelage.errors import require
+from tutelage.errors import UsageError, require
+from tutelage.model.options import Precision
 from tutelage.options import Options
 
 Aggregation = Literal["token", "sequence", "constant"]
@@ -73,3 +75,121 @@ class GRPOOptions(SignalOptions):
     @property
     def upper_epsilon(self) -> float:
         return self.epsilon if self.epsilon_high is None else self.epsilon_high
+
+
+@dataclass(kw_only=True)
+class DistillationOptions(SignalOptions):
+    alpha: float = 1.0
+    """The divergence: 1 is the reverse KL, 0 the forward KL, and between them lies the generalised JSD."""
+    top_k: int | None = None
+    """Compare only the k likeliest tokens and one bucket for the rest; None compares the whole vocabulary."""
+    top_k_of: Literal["teacher", "student"] = "teacher"
+    """Whose k likeliest tokens."""
+    tail: bool = True
+    """Keep that bucket. Without it both sides are renormalised over the k, which can erase most of the signal."""
+    sampled_token: bool = False
+    """Estimate the divergence from the sampled token alone."""
+    importance_clip: float | None = 2.0
+    """Cap on the ratio that weighs tokens which earlier weights sampled; None leaves it uncapped."""
+    aggregation: Aggregation = "token"
+    """Mean over tokens, over each sequence and then sequences, or over max_new_tokens."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.importance_clip = None if self.importance_clip == math.inf else self.importance_clip
+        require(0 <= self.alpha <= 1, f"alpha must be between 0 and 1, not {self.alpha}.")
+        self._at_least(1, "top_k", "importance_clip")
+        if self.sampled_token:
+            self._unused("with sampled_token", "top_k_of", "tail", *(["top_k"] if self.top_k else []))
+        elif self.top_k is None:
+            self._unused("without top_k", "top_k_of", "tail")
+        require(self.tail or self.top_k != 1, "top_k=1 without the tail compares nothing. Keep the tail.")
+
+
+@dataclass(kw_only=True)
+class OPDOptions(DistillationOptions):
+    system_prompt: str | None = None
+    """A system prompt for the teacher alone, in place of the student's."""
+    device: str | None = None
+    """The teacher's device; by default the student's."""
+    precision: Precision | None = None
+    """The type of the teacher's weights and products; by default as for the student."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.sampled_token:
+            self._unused("unless sampled_token is set: nothing else depends on the token drawn", "importance_clip")
+
+
+@dataclass(kw_only=True)
+class SDPOOptions(DistillationOptions):
+    alpha: float = 0.5
+    """The divergence: 1 is the reverse KL, 0 the forward KL, and between them lies the generalised JSD."""
+    top_k: int | None = 100
+    """Compare only the k likeliest tokens and one bucket for the rest; None compares the whole vocabulary."""
+    top_k_of: Literal["teacher", "student"] = "student"
+    """Whose k likeliest tokens."""
+    aggregation: Aggregation = "sequence"
+    """Mean over each sequence and then sequences, over tokens, or over max_new_tokens."""
+    teacher: Literal["ema", "frozen", "live"] = "ema"
+    """The weights that read the hint: a moving average of the student's, the starting ones, or the current ones."""
+    ema_rate: float = 0.05
+    """The share of the way that the average moves to the student after each batch."""
+    use_sibling: bool = True
+    """Show the teacher the first other sample of the group that succeeded."""
+    success_threshold: float = 1.0
+    """The least reward that counts as a success."""
+    success_reward: str | None = None
+    """The name of the reward that decides success, or 'total' for the weighted sum; by default the first."""
+    use_feedback: bool = True
+    """Show the teacher the reward's feedback on this very sample, if no sibling succeeded."""
+    feedback_with_sibling: bool = False
+    """Show the feedback beside a sibling too."""
+    hint_column: str | None = None
+    """Show the teacher this column of the data, wherever it is not blank."""
+    strip_thinking: bool = True
+    """Remove thinking blocks from a sibling."""
+    max_hint_tokens: int = 4096
+    """Longer hints lose their middle, as do those that would not fit the model. The question is never cut."""
+    template: str = "{question}\n\n{hint}\n\nNow answer the question yourself."
+    """The teacher's last user message. The hint is made of the sections below."""
+    sibling_template: str = "An answer that was accepted:\n{text}"
+    """The section for a sibling."""
+    feedback_template: str = "Feedback on an earlier attempt:\n{text}"
+    """The section for feedback."""
+    column_template: str = "A hint:\n{text}"
+    """The section for the column."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(0 <= self.ema_rate <= 1, f"ema_rate must be between 0 and 1, not {self.ema_rate}.")
+        require(math.isfinite(self.success_threshold), "success_threshold must be finite.")
+        self._positive("max_hint_tokens")
+        require(
+            self.use_sibling or self.use_feedback or self.hint_column,
+            "SDPO has no source of hints. Set use_sibling, use_feedback or hint_column.",
+        )
+        if self.teacher != "ema":
+            self._unused(f"with teacher={self.teacher!r}", "ema_rate")
+        if not self.use_sibling:
+            self._unused("without use_sibling", *SIBLING_OPTIONS)
+        if not self.use_feedback:
+            self._unused("without use_feedback", *FEEDBACK_OPTIONS)
+        if not self.hint_column:
+            self._unused("without hint_column", "column_template")
+        _check_template("template", self.template, {"question", "hint"})
+        for name in ("sibling_template", "feedback_template", "column_template"):
+            _check_template(name, getattr(self, name), {"text"})
+
+
+SIBLING_OPTIONS = ("success_threshold", "success_reward", "strip_thinking", "sibling_template", "feedback_with_sibling")
+FEEDBACK_OPTIONS = ("feedback_template", "feedback_with_sibling")
+
+
+def _check_template(name: str, template: str, wanted: set[str]) -> None:
+    advice = f"must hold {' and '.join(f'{{{field}}}' for field in sorted(wanted))} and no other field"
+    try:
+        parts = [part[1:] for part in Formatter().parse(template) if part[1] is not None]
+    except ValueError as error:
+        raise UsageError(f"{name} {advice}; double a brace to keep it as text. ({error})") from None
+    require(set(parts) == {(field, "", None) for field in wanted}, f"{name} {advice}; double a brace to keep it as text.")

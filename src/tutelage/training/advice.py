@@ -17,12 +17,16 @@ class Advisor:
         self._said: set[str] = set()
 
     def watch(self, metrics: Metrics) -> list[str]:
-        troubles = {f"signal {name}": signal.advise(metrics) for name, signal in self._signals.items()}
+        troubles = {f"signal {name}": signal.advise(_seen_by(name, metrics)) for name, signal in self._signals.items()}
         troubles |= _general(metrics)
         self._streaks = Counter({name: self._streaks[name] + 1 for name, words in troubles.items() if words})
         due = [name for name, streak in self._streaks.items() if streak >= self._patience and name not in self._said]
         self._said.update(due)
         return [f"Step {metrics['step']}: {troubles[name]}" for name in due]
+
+
+def _seen_by(signal: str, metrics: Metrics) -> Metrics:
+    return {name.removeprefix(f"{signal}/"): value for name, value in metrics.items()}
 
 
 def _general(metrics: Metrics) -> dict[str, str]:

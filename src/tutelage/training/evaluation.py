@@ -1,7 +1,10 @@
 """Scoring the policy on the held-out prompts."""
 
+import torch
+
 from tutelage.rollout.collect import Job
-from tutelage.rollout.types import Group
+from tutelage.rollout.types import Batch, Group
+from tutelage.training.metrics import mean
 from tutelage.training.trainer import Trainer
 
 
@@ -16,3 +19,23 @@ def sample_heldout(trainer: Trainer) -> list[Group]:
         for slot, example in enumerate(trainer.task.heldout)
     ]
     return trainer.collector.collect(jobs)
+
+
+def metric_of(trainer: Trainer) -> str:
+    return "reward" if trainer.task.reward_names else "divergence"
+
+
+def measure(trainer: Trainer, groups: list[Group]) -> list[list[float | None]]:
+    """Each rollout's reward, or without one its divergence per token, averaged over the teachers that read it."""
+    if trainer.task.reward_names:
+        return [[rollout.reward for rollout in group] for group in groups]
+    values: list[list[float | None]] = []
+    size = trainer.options.prompts_per_step
+    for start in range(0, len(groups), size):
+        batch = Batch(groups[start : start + size])
+        objective = trainer.annotate(batch, batch.groups)
+        with torch.no_grad():
+            trainer.run(objective)
+        each = (mean(divergences) for divergences in objective.by_rollout("divergence"))
+        values += [[next(each) for _ in group] for group in batch.groups]
+    return values

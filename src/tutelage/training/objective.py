@@ -73,6 +73,14 @@ class Objective:
             logged[f"{named.signal}/{name}"] += float(sums.sum() / (named.term.logged_tokens or self._tokens[index]))
         return given | logged
 
+    def by_rollout(self, name: str) -> list[list[float]]:
+        """For each rollout, the mean of what was logged under this name, by each term that gave it weight."""
+        logged = [(term, sums.tolist()) for (term, logged), sums in self.logged.items() if logged == name]
+        return [
+            [sums[index] / rollout.length for term, sums in logged if self.weights[term, index]]
+            for index, rollout in enumerate(self.rollouts)
+        ]
+
     def log(self, term: int, rollouts: Tensor, name: str, values: Tensor) -> None:
         sums = self.logged.setdefault((term, name), torch.zeros(len(self.rollouts), device=values.device))
         sums.index_add_(0, rollouts, values.detach().float())
