@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from tutelage.model.chat import Chat
 from tutelage.model.loading import name_of
 from tutelage.rollout.types import Group, Rollout
 from tutelage.signals.base import Signal
@@ -13,11 +14,14 @@ from tutelage.training.metrics import mean
 from tutelage.training.trainer import Trainer
 
 
-def of_rollout(rollout: Rollout, step: int) -> dict[str, Any]:
+def of_rollout(rollout: Rollout, step: int, chat: Chat) -> dict[str, Any]:
     names = ("group", "update", "prompt_ids", "completion_ids", "logprobs", "completion", "reward", "feedback")
     record = {"step": step} | {name: getattr(rollout, name) for name in (*names, "truncated", "rewards")}
     record |= {name: value for name in ("mask", "candidates") if (value := getattr(rollout, name)) is not None}
-    return record | {"prompt": rollout.example.prompt, "hint_prompt_ids": None} | rollout.annotations
+    record |= {"prompt": rollout.example.prompt, "tokens": chat.pieces(rollout.completion_ids), "hint_prompt_ids": None}
+    if hint := rollout.annotations.get("hint_prompt_ids"):
+        record["hint_prompt"] = chat.decode(hint, special=True)
+    return record | rollout.annotations
 
 
 def of_evaluation(groups: list[Group], values: list[list[float | None]], step: int) -> list[dict[str, Any]]:

@@ -85,7 +85,8 @@ class _Loop:
     def _step(self) -> None:
         batch = self._trainer.sample()
         metrics = self._trainer.update(batch)
-        self._folder.append("rollouts", (records.of_rollout(r, self._trainer.steps_done) for r in batch.sampled))
+        step, chat = self._trainer.steps_done, self._trainer.setup.chat
+        self._folder.append("rollouts", (records.of_rollout(r, step, chat) for r in batch.sampled))
         self._folder.append("metrics", [metrics])
         shown = batch.rollouts[0]
         self._display.step(

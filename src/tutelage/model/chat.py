@@ -67,6 +67,18 @@ class Chat:
     def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
         return str(self.tokenizer.decode(ids, skip_special_tokens=not special, clean_up_tokenization_spaces=False))
 
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        """The text that each token adds. A character that spans tokens belongs to the last of them."""
+        pieces, context, start, known = [], 0, 0, ""
+        for end in range(1, len(ids) + 1):
+            text = self.decode(ids[context:end], special=True)
+            if text.endswith("\ufffd") and end - start < 4 and end < len(ids):
+                pieces.append("")
+            else:
+                pieces.append(text[len(known) :])
+                context, start, known = start, end, self.decode(ids[start:end], special=True)
+        return pieces
+
     def completion_text(self, ids: Sequence[int]) -> str:
         return self.decode(ids[:-1] if ids and ids[-1] in self.stop_ids else ids)
 

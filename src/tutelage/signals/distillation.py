@@ -19,6 +19,8 @@ def distil(options: DistillationOptions, tokens: Tokens) -> Tensor:
             student, teacher = (coarsen(side, ids, tail=options.tail) for side in (student, teacher))
         values = divergence(student, teacher, options.alpha)
     tokens.log("divergence", values)
+    tokens.mark("teacher_logprobs", tokens.teacher.logprobs)
+    tokens.mark("push", tokens.teacher.logprobs - tokens.student.logprobs)
     return values
 
 

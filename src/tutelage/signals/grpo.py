@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from tutelage.errors import require
@@ -75,7 +76,13 @@ class GRPO(GRPOOptions, Signal):
         return self._reference.weights if self._reference else {}
 
     def _policy_loss(self, advantages: list[float], tokens: Tokens) -> Tensor:
-        advantage, log_ratio = tokens.spread(advantages), tokens.log_ratio
+        loss = self._objective(tokens.spread(advantages), tokens)
+        if loss.requires_grad:
+            tokens.mark("push", -torch.autograd.grad(loss.sum(), tokens.logprobs, retain_graph=True)[0])
+        return loss
+
+    def _objective(self, advantage: Tensor, tokens: Tokens) -> Tensor:
+        log_ratio = tokens.log_ratio
         if self.ratio == "sequence":
             # All tokens of a rollout weigh alike, so each can carry its own share of the mean's gradient.
             log_ratio = losses.with_value(log_ratio, tokens.sequence_log_ratio)

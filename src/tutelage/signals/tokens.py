@@ -21,6 +21,8 @@ class Tokens:
     student: Prediction
     log: Callable[[str, Tensor], None]
     """Reports a value for each token; its mean becomes the metric `<signal>/<name>`."""
+    mark: Callable[[str, Tensor], None]
+    """Writes a value for each token to the run folder. The report colours tokens by the one named `push`."""
     _teacher: Prediction | None
     _candidates: Tensor | None
     _recorded: Tensor

@@ -1,5 +1,6 @@
 """One student pass for all terms of the loss."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -44,9 +45,10 @@ class Objective:
         self.readings: dict[int, tuple[Reading, Ints]] = {}
         self.logged: dict[tuple[int, str], Tensor] = {}
         """For each term and name, the sums of what `Tokens.log` was given, by rollout."""
+        self.marked: list[tuple[str, str, Ints, Ints, Tensor]] = []
 
     def consult_teachers(self, members: Sequence[int]) -> None:
-        self.readings, self.logged = {}, {}
+        self.readings, self.logged, self.marked = {}, {}, []
         for index, named in enumerate(self.terms):
             if named.term.teacher is not None:
                 taught = [member for member in members if self.weights[index, member]]
@@ -80,6 +82,17 @@ class Objective:
             [sums[index] / rollout.length for term, sums in logged if self.weights[term, index]]
             for index, rollout in enumerate(self.rollouts)
         ]
+
+    def marks(self) -> dict[int, dict[str, dict[str, list[float | None]]]]:
+        """What `Tokens.mark` was given, by rollout, signal and name."""
+        marks: dict[int, dict[str, dict[str, list[float | None]]]] = {}
+        for signal, name, owners, offsets, values in self.marked:
+            for owner, offset, value in zip(owners.tolist(), offsets.tolist(), values.tolist(), strict=True):
+                named = marks.setdefault(owner, {}).setdefault(signal, {})
+                if name not in named:
+                    named[name] = [None] * len(self.rollouts[owner].completion_ids)
+                named[name][offset] = round(value, 4) if math.isfinite(value) else None
+        return marks
 
     def log(self, term: int, rollouts: Tensor, name: str, values: Tensor) -> None:
         sums = self.logged.setdefault((term, name), torch.zeros(len(self.rollouts), device=values.device))
@@ -134,7 +147,12 @@ class _MicroBatch:
         candidates = None if self._candidates is None else self._candidates[at]
         sequence = None if objective.exact else lambda: self._sequence_log_ratio
         log = partial(objective.log, term, rollouts)
-        return Tokens(ids, rollouts, student, log, teacher, candidates, self._recorded[at], sequence)
+
+        def mark(name: str, values: Tensor) -> None:
+            signal = objective.terms[term].signal
+            objective.marked.append((signal, name, self._owners[rows], self._offsets[rows], values.detach()))
+
+        return Tokens(ids, rollouts, student, log, mark, teacher, candidates, self._recorded[at], sequence)
 
     @cached_property
     def _sequence_log_ratio(self) -> Tensor:

@@ -132,6 +132,8 @@ class Trainer:
             if loss.requires_grad:
                 loss.backward()
             losses.append(loss.detach())
+        for index, marks in objective.marks().items():
+            objective.rollouts[index].annotations["signals"] = marks
         return {
             "loss": float(torch.stack(losses).sum()),
             **objective.metrics(),
