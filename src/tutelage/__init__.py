@@ -7,6 +7,7 @@ from tutelage.errors import RewardError, UsageError
 from tutelage.tasks.types import Score
 
 if TYPE_CHECKING:
+    from tutelage.api.export import export
     from tutelage.api.train import train
     from tutelage.model.policy import Policy
     from tutelage.rollout.types import Batch, Rollout
@@ -36,6 +37,7 @@ __all__ = [
     "Trainer",
     "Update",
     "UsageError",
+    "export",
     "train",
 ]
 
@@ -54,6 +56,7 @@ _MODULES = {
     "Tokens": "signals.tokens",
     "Trainer": "training.trainer",
     "Update": "signals.base",
+    "export": "api.export",
     "train": "api.train",
 }
 

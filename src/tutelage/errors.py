@@ -9,6 +9,10 @@ class RewardError(RuntimeError):
     """A reward raised or returned something that is not a score. The message shows the sample."""
 
 
+class Interrupted(BaseException):
+    """Ctrl-C or SIGTERM, noticed at a point where the run can be saved. The argument is the signal's number."""
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UsageError(message)

@@ -3,6 +3,12 @@
 import os
 from dataclasses import asdict, fields, is_dataclass
 from typing import Any
+from urllib.parse import urlsplit
+
+from tutelage.model.policy import Policy
+from tutelage.tasks import options as task_options
+from tutelage.tasks.task import Task
+from tutelage.training.options import RunOptions
 
 from torch import nn
 
@@ -12,6 +18,32 @@ from tutelage.rollout.types import Group, Rollout
 from tutelage.signals.base import Signal
 from tutelage.training.metrics import mean
 from tutelage.training.trainer import Trainer
+
+
+FREE_ON_RESUME = task_options.FREE_ON_RESUME | {
+    *("steps", "save_every", "keep_checkpoints", "eval_every", "trackers", "quiet"),
+    *("device", "engine", "lockstep", "activation_checkpointing", "micro_batch_tokens", "cache_tokens"),
+    *("sampler_url", "sampler_folder", "sampler_sleep", "sampler_max_gap"),
+}
+"""The settings that cannot change the result of a step."""
+
+
+def of_run(model: str, options: RunOptions, task: Task, signals: dict[str, Signal]) -> dict[str, Any]:
+    url = urlsplit(options.sampler or "")
+    return {
+        "model": model,
+        **asdict(options),
+        "sampler": "served" if options.sampler else "built-in",
+        "sampler_url": url._replace(netloc=url.netloc.rpartition("@")[2], query="").geturl() or None,
+        "task": task.describe(),
+        "signals": {name: of_signal(signal) for name, signal in signals.items()},
+    }
+
+
+def of_policy(policy: Policy) -> dict[str, Any]:
+    """What it takes to build the model that a checkpoint's weights belong in."""
+    names = ("lora_rank", "lora_alpha", "lora_targets", "freeze", "quantize", "seed")
+    return {"model": policy.name, "model_options": {name: getattr(policy.options, name) for name in names}}
 
 
 def of_rollout(rollout: Rollout, step: int, chat: Chat) -> dict[str, Any]:
@@ -49,10 +81,12 @@ def of_defaults(trainer: Trainer) -> dict[str, Any]:
     policy = trainer.policy
     adapter = next(iter(policy.model.peft_config.values())) if policy.uses_lora else None
     return {
-        "lr": trainer.optimizer.lr,
+        "lr": trainer.engine.lr,
         "lora_rank": adapter.r if adapter else 0,
         "lora_alpha": adapter.lora_alpha if adapter else None,
-        "device": str(policy.network.device),
+        "device": str(policy.device),
+        "engine": policy.engine,
+        "ranks": policy.ranks.size,
         "precision": str(policy.network.dtype).removeprefix("torch."),
         "micro_batch_tokens": policy.micro_batch_tokens,
         "cache_tokens": policy.cache_tokens,

@@ -1,29 +1,29 @@
 """A whole run: evaluate, train, evaluate again, and write it all to a folder."""
 
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, fields
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import fields
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from tutelage.api import records
+from tutelage.api.loop import Loop
+from tutelage.api.trackers import require_trackers, tracking
 from tutelage.errors import require
-from tutelage.model.chat import text_of
 from tutelage.model.loading import Source, name_of
-from tutelage.model.policy import Policy
+from tutelage.model.policy import Policy, ranks_for
 from tutelage.rollout.collect import Setup
+from tutelage.runs.checkpoints import Checkpoint, Checkpoints
 from tutelage.runs.display import Display
-from tutelage.runs.files import replacing, write_json
-from tutelage.runs.folder import RunFolder
-from tutelage.runs.result import Comparison, Run
+from tutelage.runs.folder import RunFolder, read_description
+from tutelage.runs.result import Run
 from tutelage.signals.base import Metrics, Signal
 from tutelage.signals.grpo import GRPO
 from tutelage.tasks.task import Task
-from tutelage.training.advice import Advisor
-from tutelage.training.evaluation import measure, metric_of, sample_heldout
 from tutelage.training.options import RunOptions, TrainerOptions
-from tutelage.training.trainer import Trainer, chat_of, checked_signals
+from tutelage.training.trainer import Trainer, chat_of, checked_signals, with_defaults
 
 
 def train(
@@ -38,81 +38,52 @@ def train(
 ) -> Run:
     """Train `model` on `task` from `signals`, by default `GRPO()`, and return the verdict.
 
-    The run is written to `out`, by default a new folder under runs/. `callback` gets each step's metrics. The options
-    are those of `RunOptions`.
+    The run is written to `out`, by default a new folder under runs/. If `out` holds this run already, it goes on from
+    its last checkpoint. `callback` gets each step's metrics, on the first rank. The options are those of `RunOptions`.
     """
-    settings = RunOptions.from_dict(options)
-    setup = Setup(task, chat_of(model, tokenizer), settings, may_be_stale=False)
+    settings = RunOptions.from_dict(with_defaults(model, tokenizer, options))
+    setup = Setup(task, chat_of(model, tokenizer), settings, may_be_stale=settings.sampler_overlap)
     named = checked_signals(GRPO() if signals is None else signals, setup)
-    path = Path(out) if out is not None else next(p for n in count(1) if not (p := Path("runs", str(n))).exists())
-    description = {
-        "model": model.name if isinstance(model, Policy) else name_of(model),
-        **asdict(settings),
-        "task": task.describe(),
-        "signals": {name: records.of_signal(signal) for name, signal in named.items()},
-    }
-    own = {field.name: options[field.name] for field in fields(TrainerOptions) if field.name in options}
-    with RunFolder(path) as folder, Display(settings.steps, quiet=settings.quiet) as display:
-        require(not any(folder.lengths().values()), f"{path} holds a run already. Choose another folder (--out).")
+    require(task.heldout or not settings.eval_every, "eval_every has no effect without held-out prompts. Set holdout.")
+    require_trackers(settings.trackers)
+    ranks = ranks_for(settings)
+    path = Path(out) if out is not None else ranks.first(_new_folder)
+    description = records.of_run(model.name if isinstance(model, Policy) else name_of(model), settings, task, named)
+    folder = RunFolder(path)
+    with ExitStack() as stack:
+        display = stack.enter_context(Display(settings.steps, quiet=settings.quiet, silent=ranks.rank > 0))
+        checkpoint = stack.enter_context(ranks.entered(_opened(folder, description, task.fingerprint, display)))
         display.say(f"Loading {description['model'] or 'the model'}")
-        chat = None if isinstance(model, Policy) and tokenizer is None else setup.chat
-        trainer = Trainer(model, task, list(named.values()), tokenizer=chat, **own)
-        folder.describe(description, task.fingerprint, records.of_defaults(trainer))
-        folder.rewind({})
-        return _Loop(trainer, folder, display, callback).run()
+        own = {field.name: options[field.name] for field in fields(TrainerOptions) if field.name in options}
+        chat = None if isinstance(model, Policy) else setup.chat
+        trainer = stack.enter_context(closing(Trainer(model, task, list(named.values()), tokenizer=chat, **own)))
+        loop = Loop(trainer, settings, folder, display)
+        loop.resume(checkpoint)
+        ranks.first(lambda: folder.describe(description, task.fingerprint, records.of_defaults(trainer)))
+        track = stack.enter_context(tracking(() if ranks.rank else settings.trackers, path, description))
+        return loop.run(track, callback)
 
 
-class _Loop:
-    def __init__(
-        self, trainer: Trainer, folder: RunFolder, display: Display, callback: Callable[[Metrics], object] | None
-    ) -> None:
-        self._trainer, self._folder, self._display, self._callback = trainer, folder, display, callback
-        self._advisor = Advisor(trainer.signals, trainer.options.steps)
+def _new_folder() -> Path:
+    return next(path for number in count(1) if not (path := Path("runs", str(number))).exists())
 
-    def run(self) -> Run:
-        trainer = self._trainer
-        self._warn(trainer.task.notes)
-        self._evaluate()
-        while trainer.steps_done < trainer.options.steps:
-            self._step()
-        self._evaluate()
-        with replacing(self._folder.path / "model") as partial:
-            trainer.policy.save(partial)
-        run = self._verdict()
-        write_json(self._folder.path / "summary.json", run.summary())
-        return run
 
-    def _step(self) -> None:
-        batch = self._trainer.sample()
-        metrics = self._trainer.update(batch)
-        step, chat = self._trainer.steps_done, self._trainer.setup.chat
-        self._folder.append("rollouts", (records.of_rollout(r, step, chat) for r in batch.sampled))
-        self._folder.append("metrics", [metrics])
-        shown = batch.rollouts[0]
-        self._display.step(
-            metrics, text_of(self._trainer.setup.style.messages(shown.example.prompt)[-1]), shown.completion
+@contextmanager
+def _opened(folder: RunFolder, description: dict[str, Any], data: str, display: Display) -> Iterator[Checkpoint | None]:
+    """Locks the folder and yields the checkpoint to go on from, if this is the run that it holds."""
+    with folder:
+        steps, decays = description["steps"], description["schedule"] != "constant"
+        if decays and any(folder.lengths().values()):
+            planned = read_description(folder.path)["settings"]["steps"]
+            require(planned == steps, f"The run's schedule decays over {planned} steps, so steps cannot be {steps}.")
+        folder.require_same(description, data, records.FREE_ON_RESUME)
+        checkpoint, complaints = Checkpoints(folder.path).newest()
+        done = checkpoint.state["progress"]["steps"] if checkpoint else 0
+        require(done <= steps, f"{folder.path} has taken {done} steps already. Raise steps, or change --out.")
+        require(
+            checkpoint or not (folder.path / "summary.json").exists(),
+            f"{folder.path} holds a finished run, but no checkpoint to go on from. Choose another folder (--out).",
         )
-        self._warn(self._advisor.watch(metrics))
-        if self._callback:
-            self._callback(metrics)
-
-    def _evaluate(self) -> None:
-        trainer = self._trainer
-        if trainer.task.heldout:
-            self._display.say(f"Evaluating on {len(trainer.task.heldout)} held-out prompts")
-            groups = sample_heldout(trainer)
-            values = measure(trainer, groups)
-            self._folder.append("evaluations", records.of_evaluation(groups, values, trainer.steps_done))
-
-    def _verdict(self) -> Run:
-        evaluations = list(self._folder.read("evaluations"))
-        sides = [[line for line in evaluations if line["step"] == step] for step in (0, self._trainer.steps_done)]
-        sampled, greedy = (
-            Comparison.of(*([line[key] for line in side] for side in sides)) for key in ("sampled", "greedy")
-        )
-        return Run(**vars(sampled), folder=self._folder.path, metric=metric_of(self._trainer), greedy=greedy)
-
-    def _warn(self, sentences: list[str]) -> None:
-        for sentence in [*sentences, *self._trainer.policy.notes]:
-            self._display.warn(sentence)
-        self._trainer.policy.notes.clear()
+        for complaint in complaints:
+            display.warn(f"{complaint} Going back to step {done}.")
+        yield checkpoint

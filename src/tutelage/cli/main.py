@@ -10,6 +10,7 @@ COMMANDS = {
     "demo": "Train a small model on a built-in task, in a few minutes.",
     "data": "Show the rows of a data file as they are understood.",
     "train": "Train a model on your task.",
+    "export": "Write a checkpoint as a Hugging Face folder.",
     "view": "Write a run's report, and open it.",
 }
 

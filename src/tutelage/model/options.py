@@ -31,6 +31,10 @@ class ModelOptions(Options):
     """Distinct tokens in one pass; changes memory, not the result. Default: 1,024 on a CPU, else 4,096."""
     cache_tokens: int | None = None
     """Tokens that the sampler's cache may hold. Default: what fits 2 GiB, or a quarter of a CUDA device."""
+    engine: Literal["ddp", "fsdp", "zero2", "zero3"] | None = None
+    """How the ranks that torchrun or accelerate started share the work. Default: accelerate's config, or ddp."""
+    lockstep: bool = False
+    """Under a sharded engine, sample with one layer's weights at a time, even if all of them would fit."""
     seed: int = 0
     """Seeds the order of the data, the samples and a new adapter."""
 
@@ -41,3 +45,11 @@ class ModelOptions(Options):
         require(self.seed < 2**63, f"seed must be below 2**63, not {self.seed}.")
         if self.lora_rank == 0:
             self._unused("when lora_rank=0 trains all weights", "lora_alpha", "lora_targets", "quantize")
+        if self.sharded:
+            self._unused(f"with engine={self.engine}, which cannot shard quantised weights", "quantize")
+        else:
+            self._unused("unless the engine is fsdp, zero2 or zero3", "lockstep")
+
+    @property
+    def sharded(self) -> bool:
+        return self.engine not in (None, "ddp")

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,6 +17,9 @@ from tutelage.model.loading import Source, choose_device, choose_dtype, load_mod
 from tutelage.model.network import Network
 from tutelage.model.options import ModelOptions
 from tutelage.model.probe import probe
+from tutelage.model.launcher import launcher_options
+from tutelage.model.ranks import Ranks, join, launched
+from tutelage.model.shards import Replica, layers_of, like, shard, whole
 
 T = TypeVar("T")
 Snapshot = dict[str, Tensor]
@@ -31,12 +34,17 @@ class Policy:
     """
 
     def __init__(self, model: Source, *, tokenizer: Any = None, **options: Any) -> None:
-        self.options = settings = ModelOptions.from_dict(options)
+        launcher = {name: value for name, value in launcher_options().items() if hasattr(ModelOptions, name)}
+        self.options = settings = ModelOptions.from_dict(launcher | options)
         self.name = name_of(model)
         self.chat = tokenizer if isinstance(tokenizer, Chat) else Chat(model, tokenizer)
-        device = choose_device(settings.device)
+        self.ranks = ranks_for(settings)
+        self.engine = settings.engine or ("ddp" if launched() else None)
+        self.device = device = self.ranks.device or choose_device(settings.device)
         dtype = choose_dtype(settings.precision, device)
-        loaded = load_model(model, device, torch.float32 if settings.lora_rank == 0 else dtype, settings.quantize)
+        # What is too large for one device waits on the host until the engine shards it.
+        place = torch.device("cpu") if self.engine in ("fsdp", "zero3") else device
+        loaded = load_model(model, place, torch.float32 if settings.lora_rank == 0 else dtype, settings.quantize)
         self.model = make_trainable(loaded, settings)
         """The transformers or peft model."""
         self.network = Network(self.model, self.chat.vocabulary, dtype, checkpointing=settings.activation_checkpointing)
@@ -45,6 +53,8 @@ class Policy:
             f"{type(loaded).__name__} does not support activation_checkpointing. Leave it off.",
         )
         probe(self.network)
+        self._require_same_on_all_ranks()
+        self._replica = Replica(self.network, self.ranks, device) if settings.sharded else None
         self.version = 0
         """Counts the optimiser's updates."""
         self.micro_batch_tokens = settings.micro_batch_tokens or (1024 if device.type == "cpu" else 4096)
@@ -65,20 +75,27 @@ class Policy:
         return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
 
     def snapshot(self) -> Snapshot:
-        return {name: weight.detach().clone() for name, weight in self.trained().items()}
+        weights = self.trained().items()
+        return {name: shard(whole(w), self.device) if self._replica else w.detach().clone() for name, w in weights}
 
-    @contextmanager
-    def using(self, snapshot: Snapshot) -> Iterator[None]:
-        """Run with the snapshot in place of the trained weights, without copying either."""
-        weights = self.trained()
-        own = {name: weight.data for name, weight in weights.items()}
-        try:
-            for name, weight in weights.items():
-                weight.data = snapshot[name]
-            yield
-        finally:
-            for name, weight in weights.items():
-                weight.data = own[name]
+    @torch.no_grad()
+    def follow(self, snapshot: Snapshot, rate: float) -> None:
+        """Move the snapshot this share of the way to the current weights."""
+        for name, weight in self.trained().items():
+            snapshot[name].lerp_(like(snapshot[name], whole(weight)), rate)
+
+    def using(self, snapshot: Snapshot) -> AbstractContextManager[None]:
+        """For passes without gradient, with the snapshot in place of the trained weights; if empty, with those."""
+        if self._replica:
+            return self._through(self._replica.streamed(self._weights() | snapshot))
+        return self._swapped(snapshot)
+
+    def sampling(self) -> AbstractContextManager[None]:
+        """Sharded weights are gathered once if they fit, so that ranks need not decode in lockstep."""
+        cache = self.cache_tokens * self.network.abilities.cache_bytes
+        if self._replica and not self.options.lockstep and (self.engine == "zero2" or self._replica.fits(cache)):
+            return self._through(self._replica.gathered(self._weights()))
+        return self.using({})
 
     def within_memory(self, work: Callable[[], T], *, longest: int, sampling: bool = False) -> T:
         """Run `work` again with half the token budget for as long as the device runs out of memory.
@@ -106,13 +123,68 @@ class Policy:
                     "Use activation_checkpointing, LoRA or quantize, or lower max_new_tokens."
                 )
 
-    def save(self, folder: str | Path) -> None:
-        """Write the model, or only the adapter under LoRA, so that `AutoModelForCausalLM.from_pretrained` loads it."""
-        model = self.model
-        if isinstance(model, PeftModel) and not self.name:  # An adapter would point to a base that is nowhere.
-            model = copy.deepcopy(model).merge_and_unload()
-        model.save_pretrained(folder)
-        self.tokenizer.save_pretrained(folder)
+    def save(self, folder: str | Path, snapshot: Snapshot | None = None) -> None:
+        """Write the model, or only the adapter under LoRA, so that `AutoModelForCausalLM.from_pretrained` loads it.
+
+        Every rank must call this, and the first one writes.
+        """
+        # An adapter would point to a base that is nowhere.
+        merge = isinstance(self.model, PeftModel) and not self.name
+
+        def write() -> None:
+            model = self.network.model
+            (copy.deepcopy(model).merge_and_unload() if merge else model).save_pretrained(folder)
+            self.tokenizer.save_pretrained(folder)
+
+        needed = self._weights() if merge or not self.uses_lora else self._adapted()
+        gathered = self._replica and self._replica.gathered(needed | (snapshot or {}), to_save=True)
+        with self._through(gathered) if gathered else self._swapped(snapshot or {}):
+            self.ranks.first(write)
+
+    def _weights(self) -> dict[str, Tensor]:
+        return dict(self.model.named_parameters())
+
+    def _adapted(self) -> dict[str, Tensor]:
+        """What peft may save: all but the frozen base of the layers."""
+        inside = {weight for layer in layers_of(self.model) for weight in layer.parameters()}
+        return {n: w for n, w in self._weights().items() if w.requires_grad or "lora_" in n or w not in inside}
+
+    @contextmanager
+    def _through(self, replica: AbstractContextManager[Network]) -> Iterator[None]:
+        own = self.network
+        try:
+            with replica as self.network:
+                yield
+        finally:
+            self.network = own
+
+    @contextmanager
+    def _swapped(self, snapshot: Snapshot) -> Iterator[None]:
+        """Copies neither the snapshot nor the weights."""
+        weights = self.trained() if snapshot else {}
+        own = {name: weight.data for name, weight in weights.items()}
+        try:
+            for name, weight in weights.items():
+                weight.data = snapshot[name]
+            yield
+        finally:
+            for name, weight in weights.items():
+                weight.data = own[name]
+
+    def _require_same_on_all_ranks(self) -> None:
+        if self.ranks.size > 1:
+            firsts = self.ranks.gather(lambda: [w.flatten()[:8].tolist() for w in self.model.parameters()])
+            require(firsts.count(firsts[0]) == len(firsts), "The ranks start from different weights. Seed them alike.")
+
+
+def ranks_for(options: ModelOptions) -> Ranks:
+    require(
+        launched() or options.engine is None,
+        f"engine={options.engine} needs a launcher, as in: torchrun --nproc-per-node 2 -m tutelage train ...",
+    )
+    device = choose_device(options.device)
+    require(not launched() or device.index is None, f"Each rank takes a device of its own. Use device={device.type}.")
+    return join(device.type == "cpu")
 
 
 def _out_of_memory(error: RuntimeError) -> bool:

@@ -50,7 +50,7 @@ class Collector:
     def __init__(self, setup: Setup, policy: Policy, sampler: Sampler) -> None:
         self._setup, self._policy, self._sampler = setup, policy, sampler
 
-    def collect(self, jobs: Sequence[Job]) -> list[Group]:
+    def collect(self, jobs: Sequence[Job], *, step: int = 0) -> list[Group]:
         setup = self._setup
         prompts = [setup.chat.encode(job.example.prompt, setup.style) for job in jobs]
         for job, prompt in zip(jobs, prompts, strict=True):

@@ -11,9 +11,12 @@ class Order:
         self._rows, self._seed = rows, seed
         self._epoch, self._shuffle = -1, np.arange(0)
 
-    def take(self) -> int:
-        epoch, offset = divmod(self.position, self._rows)
+    def upcoming(self, count: int) -> list[int]:
+        """The next rows. Whoever takes them moves `position` on."""
+        return [self._row(position) for position in range(self.position, self.position + count)]
+
+    def _row(self, position: int) -> int:
+        epoch, offset = divmod(position, self._rows)
         if epoch != self._epoch:
             self._epoch, self._shuffle = epoch, np.random.default_rng([self._seed, epoch]).permutation(self._rows)
-        self.position += 1
         return int(self._shuffle[offset])

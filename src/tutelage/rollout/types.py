@@ -30,6 +30,8 @@ class Rollout:
     """Which completion tokens the model wrote itself, if not all. Only those are trained on."""
     candidates: list[int] | None = None
     """Under top-k or top-p, how many tokens each one was drawn among."""
+    sampler_weights: list[float] | None = None
+    """From a served sampler: for each token, the trainer's probability over the server's, capped."""
     entropy: float = 0.0
     """Summed over the sampled tokens."""
     version: int | None = None

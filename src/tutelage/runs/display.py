@@ -22,10 +22,11 @@ def printable(text: str, limit: int = 200) -> str:
 
 
 class Display:
-    def __init__(self, steps: int, *, quiet: bool = False) -> None:
-        self._steps, self._quiet = steps, quiet
-        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
-        live = self._console.is_terminal and not self._console.is_dumb_terminal and not quiet
+    def __init__(self, steps: int, *, quiet: bool = False, silent: bool = False) -> None:
+        """`quiet` leaves only the warnings, and `silent` nothing."""
+        self._steps, self._quiet = steps, quiet or silent
+        self._console = Console(stderr=True, quiet=silent, markup=False, highlight=False, emoji=False)
+        live = self._console.is_terminal and not self._console.is_dumb_terminal and not self._quiet
         self._live = Live(console=self._console, refresh_per_second=2, redirect_stdout=False) if live else None
         self._first: tuple[int, float] | None = None
 

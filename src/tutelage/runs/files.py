@@ -15,6 +15,10 @@ from tutelage.errors import UsageError
 PARTIAL = ".partial"
 
 
+class WriteError(UsageError):
+    """The disk is full, or not ours to write to."""
+
+
 def to_json(value: Any, indent: int | None = None) -> str:
     """Strict JSON in ASCII, so that no text can hold a line break or fail to encode."""
     return json.dumps(value, indent=indent, allow_nan=False, default=repr)
@@ -26,20 +30,22 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except (OSError, SafetensorError) as error:
         cause = getattr(error, "strerror", None) or error
-        raise UsageError(
+        raise WriteError(
             f"Cannot write {path}: {cause}. Free some space or mend the permissions, then run the same command "
             "again: it goes on from the last checkpoint, which is intact."
         ) from error
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, *, is_folder: bool = False) -> Iterator[Path]:
     """Yields a place to write a file or folder, which becomes `path` once it is whole and on the disk."""
     partial, old = path.with_name(path.name + PARTIAL), path.with_name(f"{path.name}.old{PARTIAL}")
     with writing(path):
         try:
             for leftover in (partial, old):
                 remove(leftover)
+            if is_folder:
+                partial.mkdir(parents=True)
             yield partial
             for written in [*partial.rglob("*"), partial]:
                 sync(written)

@@ -36,6 +36,13 @@ def draw(logits: Tensor, uniforms: Tensor, options: SamplingOptions) -> Draw:
     return Draw(choice[:, 0], logprobs.gather(1, choice)[:, 0], torch.full_like(choice[:, 0], probs.shape[1]), entropy)
 
 
+def count_candidates(distribution: Tensor, options: SamplingOptions) -> Tensor:
+    """For each row of log-probabilities after temperature, how many tokens top-k and top-p keep."""
+    if options.top_k or options.top_p < 1:
+        return (_truncate(distribution.exp(), options)[0] > 0).sum(-1)
+    return torch.full(distribution.shape[:1], distribution.shape[1])
+
+
 def _truncate(probs: Tensor, options: SamplingOptions) -> tuple[Tensor, Tensor]:
     """The likeliest tokens' probabilities, zero for those that are cut, and their ids."""
     size = probs.shape[1]

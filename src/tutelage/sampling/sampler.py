@@ -98,6 +98,7 @@ class LocalSampler:
         live: list[_Live] = []
         states: list[Tensor] = []
         while waiting or live:
+            self._policy.ranks.poll()
             while joining := self._take(waiting, *decoder.room()):
                 states.append(decoder.admit([prompt for prompt, _ in joining], [len(rows) for _, rows in joining]))
                 live += [row for _, rows in joining for row in rows]

@@ -76,7 +76,7 @@ class GRPO(GRPOOptions, Signal):
         return self._reference.weights if self._reference else {}
 
     def _policy_loss(self, advantages: list[float], tokens: Tokens) -> Tensor:
-        loss = self._objective(tokens.spread(advantages), tokens)
+        loss = self._objective(tokens.spread(advantages), tokens) * tokens.sampler_weight
         if loss.requires_grad:
             tokens.mark("push", -torch.autograd.grad(loss.sum(), tokens.logprobs, retain_graph=True)[0])
         return loss

@@ -19,6 +19,8 @@ class Tokens:
     rollouts: Tensor
     """Each token's rollout, as an index into `Update.rollouts`."""
     student: Prediction
+    sampler_weight: Tensor
+    """Corrects for a served sampler whose probabilities differ from the trainer's; otherwise 1."""
     log: Callable[[str, Tensor], None]
     """Reports a value for each token; its mean becomes the metric `<signal>/<name>`."""
     mark: Callable[[str, Tensor], None]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tutelage.model.head import Head
 from tutelage.model.network import Network
+from tutelage.model.policy import Policy
 from tutelage.model.prediction import Prediction
 from tutelage.model.tree import Ints, Trace
 
@@ -41,11 +42,16 @@ class HiddenReading:
         return Prediction(logits.to(ids.device), ids, temperature)
 
 
-@torch.no_grad()
-def read_hidden(network: Network, traces: Sequence[Trace], budget: int) -> HiddenReading:
-    starts, parts, total = np.zeros(len(traces), dtype=np.int64), [torch.empty(0)], 0
-    for members in network.plan(traces, budget):
-        parts.append(network([traces[index] for index in members], lambda _, hidden: hidden.cpu()))
-        for index in members:
-            starts[index], total = total, total + len(traces[index].completion)
-    return HiddenReading(network.head(), torch.cat(parts[1:] or parts), starts)
+def read_hidden(policy: Policy, network: Network, traces: Sequence[Trace]) -> HiddenReading:
+    """Run `network` within the policy's token budget."""
+
+    @torch.no_grad()
+    def attempt() -> HiddenReading:
+        starts, parts, total = np.zeros(len(traces), dtype=np.int64), [torch.empty(0)], 0
+        for members in network.plan(traces, policy.micro_batch_tokens):
+            parts.append(network([traces[index] for index in members], lambda _, hidden: hidden.cpu()))
+            for index in members:
+                starts[index], total = total, total + len(traces[index].completion)
+        return HiddenReading(network.head(), torch.cat(parts[1:] or parts), starts)
+
+    return policy.within_memory(attempt, longest=max(map(len, traces), default=1))

@@ -2,6 +2,11 @@
 
 from collections.abc import Sequence
 
+from contextlib import nullcontext
+
+import torch
+
+from tutelage.model.shards import Replica, shard
 from tutelage.errors import UsageError
 from tutelage.model.chat import Chat
 from tutelage.model.loading import Source, choose_device, choose_dtype, load_model
@@ -15,17 +20,23 @@ from tutelage.teachers.base import Reading, read_hidden
 
 class LocalTeacher:
     def __init__(self, model: Source, policy: Policy, device: str | None, precision: Precision | None) -> None:
-        """Without a device or a precision of its own, it takes the student's."""
+        """Without a device or a precision of its own, it takes the student's, and is sharded if the student is."""
         self._policy = policy
-        place = choose_device(device) if device else policy.network.device
+        place = choose_device(device) if device else policy.device
         dtype = choose_dtype(precision or policy.options.precision, place)
-        self.network = Network(load_model(model, place, dtype), policy.chat.vocabulary, dtype)
+        sharded = policy.options.sharded and not device
+        loaded = load_model(model, torch.device("cpu") if sharded else place, dtype)
+        self.network = Network(loaded, policy.chat.vocabulary, dtype)
         probe(self.network)
         if note := self.network.abilities.note:
             policy.notes.append(f"The teacher {note}")
+        self._replica = Replica(self.network, policy.ranks, place) if sharded else None
+        self.shards = {name: shard(weight, place) for name, weight in loaded.named_parameters() if sharded}
+        self.network = self._replica.network if self._replica else self.network
 
     def read(self, traces: Sequence[Trace]) -> Reading:
-        return read_hidden(self.network, traces, self._policy.micro_batch_tokens)
+        with self._replica.streamed(self.shards) if self._replica else nullcontext():
+            return read_hidden(self._policy, self.network, traces)
 
 
 def require_same_tokens(student: Chat, teacher: Chat) -> None:

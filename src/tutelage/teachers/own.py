@@ -18,12 +18,9 @@ class SelfTeacher:
         self.weights = {} if live else policy.snapshot()
 
     def read(self, traces: Sequence[Trace]) -> Reading:
-        policy = self._policy
-        with policy.using(self.weights) if self.weights else nullcontext():
-            return read_hidden(policy.network, traces, policy.micro_batch_tokens)
+        with self._policy.using(self.weights):
+            return read_hidden(self._policy, self._policy.network, traces)
 
-    @torch.no_grad()
     def follow(self, rate: float) -> None:
         """Move this share of the way to the policy's current weights."""
-        for name, weight in self._policy.trained().items():
-            self.weights[name].lerp_(weight, rate)
+        self._policy.follow(self.weights, rate)

@@ -18,7 +18,7 @@ def sample_heldout(trainer: Trainer) -> list[Group]:
         Job(example, [None, *((seed, 0, slot, index) for index in samples)])
         for slot, example in enumerate(trainer.task.heldout)
     ]
-    return trainer.collector.collect(jobs)
+    return trainer.source.groups(jobs, trainer.steps_done, training=False)
 
 
 def metric_of(trainer: Trainer) -> str:

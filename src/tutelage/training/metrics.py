@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 
-from tutelage.rollout.types import Batch, is_tied
+from tutelage.rollout.types import Batch, Rollout, is_tied
 from tutelage.signals.base import Metrics
 
 _SUMMED = {"trained_tokens", "teacher_seconds", "skipped_updates"}
@@ -33,7 +33,18 @@ def of_batch(batch: Batch) -> Metrics:
         "tied": mean(is_tied(group) for group in groups) if scored else None,
         "identical": mean(len({tuple(rollout.completion_ids) for rollout in group}) == 1 for group in several),
         "replaced_groups": len(batch.replaced),
+        **({"sampler/gap": gap} if (gap := sampler_gap(rollouts)) is not None else {}),
     }
+
+
+def sampler_gap(rollouts: Sequence[Rollout]) -> float | None:
+    """The mean distance between a served sampler's log-probabilities and the trainer's own."""
+    return mean(
+        abs(served - rollout.logprobs[offset])
+        for rollout in rollouts
+        for offset, served in enumerate(rollout.annotations.get("sampler_logprobs", ()))
+        if rollout.mask is None or rollout.mask[offset]
+    )
 
 
 def of_updates(updates: Sequence[Metrics]) -> Metrics:

@@ -1,6 +1,5 @@
 """One student pass for all terms of the loss."""
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +11,9 @@ from torch import Tensor
 
 from tutelage.losses.distributions import truncated_logprobs
 from tutelage.model.head import Head
+from tutelage.model.network import Network
+from tutelage.model.ranks import Ranks
+from tutelage.training.tally import Tally, Totals
 from tutelage.model.prediction import Prediction
 from tutelage.model.tree import Ints, Trace
 from tutelage.rollout.types import Rollout
@@ -43,20 +45,37 @@ class Objective:
         self.members: list[int] = np.flatnonzero(self.weights.any(0)).tolist()
         """The rollouts that have weight in some term."""
         self.readings: dict[int, tuple[Reading, Ints]] = {}
-        self.logged: dict[tuple[int, str], Tensor] = {}
-        """For each term and name, the sums of what `Tokens.log` was given, by rollout."""
-        self.marked: list[tuple[str, str, Ints, Ints, Tensor]] = []
+        self.tally, self._totals = Tally(len(rollouts)), Totals()
 
-    def consult_teachers(self, members: Sequence[int]) -> None:
-        self.readings, self.logged, self.marked = {}, {}, []
+    def share(self, ranks: Ranks) -> list[int]:
+        """This rank's members. Those with one prompt stay together, since they share its tokens."""
+        groups = defaultdict(list)
+        for member in self.members:
+            groups[tuple(self.rollouts[member].prompt_ids)].append(member)
+        costs = [len(p) + sum(len(self.rollouts[m].completion_ids) for m in group) for p, group in groups.items()]
+        members = list(groups.values())
+        return sorted(member for index in ranks.deal(costs) for member in members[index])
+
+    def consult_teachers(self, members: Sequence[int], ranks: Ranks) -> None:
+        """Every rank asks every teacher, even about nothing: a sharded teacher needs them all."""
         for index, named in enumerate(self.terms):
-            if named.term.teacher is not None:
+            if named.term.teacher is not None and self.weights[index].any():
                 taught = [member for member in members if self.weights[index, member]]
                 rollouts = [self.rollouts[member] for member in taught]
                 traces = [Trace(named.term.teacher_prompt(rollout), rollout.completion_ids) for rollout in rollouts]
                 places = np.zeros(len(self.rollouts), dtype=np.int64)
                 places[taught] = np.arange(len(taught))
-                self.readings[index] = named.term.teacher.read(traces), places
+                self.readings[index] = ranks.each(partial(named.term.teacher.read, traces)), places
+
+    def plan(self, network: Network, members: Sequence[int], budget: int) -> list[list[int]]:
+        """Start a new tally, and split the members into micro-batches."""
+        self.tally = Tally(len(self.rollouts))
+        parts = network.plan([self.rollouts[member].trace for member in members], budget)
+        return [[members[index] for index in part] for part in parts]
+
+    def traces(self, members: Sequence[int]) -> list[Trace]:
+        """What the student reads for these members; without any, one token."""
+        return [self.rollouts[member].trace for member in members] or [Trace([0], [0])]
 
     def loss(self, members: Sequence[int], head: Head, hidden: Tensor) -> Tensor:
         """The part of the loss from `members`, whose completions `hidden` predicts.
@@ -64,39 +83,31 @@ class Objective:
         Without members it is exactly 0, but still joined to the graph: an engine needs every rank's backward pass.
         """
         if not members:
-            return head.loss(hidden, lambda logits, _: logits[:0].sum())
-        return _MicroBatch(self, members, head, hidden).loss()
+            return head.loss(hidden[:1], lambda logits, _: logits[:0].sum())
+        loss = _MicroBatch(self, members, head, hidden).loss()
+        self.tally.losses.append(loss.detach())
+        return loss
+
+    def settle(self, ranks: Ranks) -> None:
+        """Add up the tallies of all ranks, and note in each rollout what the signals did to its tokens."""
+        self._totals, self.readings = sum(ranks.gather(self.tally.on_host), Totals()), {}
+        self._totals.write_marks(self.rollouts)
 
     def metrics(self) -> dict[str, float]:
         given = {f"{named.signal}/{name}": value for named in self.terms for name, value in named.term.metrics.items()}
         logged: dict[str, float] = defaultdict(float)
-        for (index, name), sums in self.logged.items():
+        for (index, name), sums in self._totals.logged.items():
             named = self.terms[index]
             logged[f"{named.signal}/{name}"] += float(sums.sum() / (named.term.logged_tokens or self._tokens[index]))
-        return given | logged
+        return {"loss": self._totals.loss} | given | logged
 
     def by_rollout(self, name: str) -> list[list[float]]:
         """For each rollout, the mean of what was logged under this name, by each term that gave it weight."""
-        logged = [(term, sums.tolist()) for (term, logged), sums in self.logged.items() if logged == name]
+        logged = [(term, sums.tolist()) for (term, logged), sums in self._totals.logged.items() if logged == name]
         return [
             [sums[index] / rollout.length for term, sums in logged if self.weights[term, index]]
             for index, rollout in enumerate(self.rollouts)
         ]
-
-    def marks(self) -> dict[int, dict[str, dict[str, list[float | None]]]]:
-        """What `Tokens.mark` was given, by rollout, signal and name."""
-        marks: dict[int, dict[str, dict[str, list[float | None]]]] = {}
-        for signal, name, owners, offsets, values in self.marked:
-            for owner, offset, value in zip(owners.tolist(), offsets.tolist(), values.tolist(), strict=True):
-                named = marks.setdefault(owner, {}).setdefault(signal, {})
-                if name not in named:
-                    named[name] = [None] * len(self.rollouts[owner].completion_ids)
-                named[name][offset] = round(value, 4) if math.isfinite(value) else None
-        return marks
-
-    def log(self, term: int, rollouts: Tensor, name: str, values: Tensor) -> None:
-        sums = self.logged.setdefault((term, name), torch.zeros(len(self.rollouts), device=values.device))
-        sums.index_add_(0, rollouts, values.detach().float())
 
 
 class _MicroBatch:
@@ -112,6 +123,8 @@ class _MicroBatch:
         self._hidden = hidden if len(own) == len(hidden) else hidden[self._tensor(own)]
         self._ids = self._tensor(np.concatenate([rollout.completion_ids for rollout in rollouts])[own])
         self._recorded = self._tensor(np.concatenate([rollout.logprobs for rollout in rollouts], dtype=np.float32)[own])
+        corrections = [r.sampler_weights or [1.0] * n for r, n in zip(rollouts, lengths, strict=True)]
+        self._sampler_weights = self._tensor(np.concatenate(corrections, dtype=np.float32)[own])
         self._rollouts = self._tensor(self._owners)
         self._weights = self._tensor(objective.weights[:, self._owners].astype(np.float32))
         candidates = [rollout.candidates for rollout in rollouts if rollout.candidates is not None]
@@ -146,13 +159,10 @@ class _MicroBatch:
             teacher = reading.predict(places[self._owners[rows]], self._offsets[rows], ids, objective.temperature)
         candidates = None if self._candidates is None else self._candidates[at]
         sequence = None if objective.exact else lambda: self._sequence_log_ratio
-        log = partial(objective.log, term, rollouts)
-
-        def mark(name: str, values: Tensor) -> None:
-            signal = objective.terms[term].signal
-            objective.marked.append((signal, name, self._owners[rows], self._offsets[rows], values.detach()))
-
-        return Tokens(ids, rollouts, student, log, mark, teacher, candidates, self._recorded[at], sequence)
+        log = partial(objective.tally.log, term, rollouts)
+        mark = partial(objective.tally.mark, objective.terms[term].signal, self._owners[rows], self._offsets[rows])
+        correction = self._sampler_weights[at]
+        return Tokens(ids, rollouts, student, correction, log, mark, teacher, candidates, self._recorded[at], sequence)
 
     @cached_property
     def _sequence_log_ratio(self) -> Tensor:

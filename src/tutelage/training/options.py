@@ -1,7 +1,7 @@
 """All the options of a trainer, and those that only a whole run has."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Literal
 
 from tutelage.errors import require
@@ -49,11 +49,51 @@ class OptimizerOptions(Options):
 
 
 @dataclass(kw_only=True)
-class TrainerOptions(ModelOptions, OptimizerOptions, BatchOptions):
+class ServingOptions(Options):
+    sampler: str | None = None
+    """The URL of a vLLM server to sample on; by default the trainer samples by itself."""
+    sampler_folder: str | None = None
+    """Where weights are written for the server to read, under the same path. Default: a temporary folder."""
+    sampler_sleep: bool = False
+    """Put the server to sleep during each update, so that it can share the trainer's GPU."""
+    sampler_overlap: bool = False
+    """Sample the next batch while training on this one. Batches are then one step stale."""
+    sampler_clip: float = 2.0
+    """Cap on a token's importance weight: the trainer's probability over the server's."""
+    sampler_max_gap: float = 0.1
+    """Stop if the server's log-probabilities differ from the trainer's by more than this, on average."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._at_least(1, "sampler_clip")
+        self._positive("sampler_max_gap")
+        require(self.sampler != "", "sampler is empty. Give a URL or leave it out.")
+        if self.sampler is None:
+            self._unused("without a sampler URL", *(field.name for field in fields(ServingOptions)))
+        require(
+            not (self.sampler_sleep and self.sampler_overlap),
+            "A server that sleeps during the update cannot sample during it. Choose sampler_sleep or sampler_overlap.",
+        )
+
+
+@dataclass(kw_only=True)
+class TrainerOptions(ServingOptions, ModelOptions, OptimizerOptions, BatchOptions):
     pass
 
 
 @dataclass(kw_only=True)
 class RunOptions(TrainerOptions):
+    save_every: int = 25
+    """Steps between checkpoints. One is also written at the end, and when the run is stopped."""
+    keep_checkpoints: int = 2
+    """How many of the newest checkpoints stay, besides the best."""
+    eval_every: int | None = None
+    """Steps between evaluations, the best of which keeps its checkpoint. By default only before and after."""
+    trackers: tuple[str, ...] = ()
+    """Trackers of accelerate's that get the metrics too, such as tensorboard or wandb."""
     quiet: bool = False
     """Show no progress; warnings still appear."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._positive("save_every", "keep_checkpoints", "eval_every")

@@ -4,7 +4,7 @@ import copy
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from functools import partial
 from itertools import count, pairwise
 from typing import Any
@@ -13,24 +13,40 @@ import torch
 
 from tutelage.errors import require
 from tutelage.model.chat import Chat
+from tutelage.model.launcher import launcher_options
 from tutelage.model.loading import Source
 from tutelage.model.options import ModelOptions
-from tutelage.model.policy import Policy
-from tutelage.model.tree import Trace
-from tutelage.rollout.collect import Collector, Job, Setup
+from tutelage.model.policy import Policy, ranks_for
+from tutelage.rollout.collect import Job, Setup
 from tutelage.rollout.order import Order
 from tutelage.rollout.types import Batch, Group
 from tutelage.sampling.sampler import LocalSampler
 from tutelage.signals.base import Metrics, Signal, Update
 from tutelage.tasks.task import Task
-from tutelage.training import metrics
+from tutelage.training import metrics, source
 from tutelage.training.objective import NamedTerm, Objective
-from tutelage.training.optimizer import Optimizer
 from tutelage.training.options import TrainerOptions
+from tutelage.training.serving import ServedSource, connect
+from tutelage.training.sharded import make_engine
+
+_MODEL_OPTIONS = {field.name for field in fields(ModelOptions)}
+
+
+@dataclass(frozen=True)
+class Progress:
+    """All of a trainer's state that is not a tensor. Random numbers follow from it and the seed."""
+
+    steps: int
+    batches: int
+    rows: int
+    updates: int
 
 
 class Trainer:
-    """Trains `model` on `task` from one or more `signals`. The options are those of `TrainerOptions`."""
+    """Trains `model` on `task` from one or more `signals`. The options are those of `TrainerOptions`.
+
+    With several ranks, each makes the same calls and gets the same batches and metrics.
+    """
 
     def __init__(
         self,
@@ -41,22 +57,24 @@ class Trainer:
         tokenizer: Any = None,
         **options: Any,
     ) -> None:
-        model_options = {field.name for field in fields(ModelOptions)} & set(options)
-        if isinstance(model, Policy):
-            given = sorted(model_options - {"seed"}) + ["tokenizer"] * (tokenizer is not None)
-            require(not given, f"The policy is loaded already. Give {', '.join(given)} to Policy() instead.")
-            options = vars(model.options) | options
-        self.options, self.task = TrainerOptions.from_dict(options), task
+        self.options, self.task = TrainerOptions.from_dict(with_defaults(model, tokenizer, options)), task
         self.setup = Setup(task, chat_of(model, tokenizer), self.options)
         self.signals = checked_signals(signals, self.setup)
         """The trainer's own copies, by the names under which their metrics appear."""
+        ranks = ranks_for(self.options)
+        require(len(set(ranks.gather(lambda: task.fingerprint))) == 1, "The ranks have different data. Seed it alike.")
+        server = connect(self.setup, self.options, ranks) if self.options.sampler else None
         if not isinstance(model, Policy):
-            model = Policy(model, tokenizer=self.setup.chat, **{name: options[name] for name in model_options})
-        self.policy = model
+            model = Policy(model, tokenizer=self.setup.chat, **{n: getattr(self.options, n) for n in _MODEL_OPTIONS})
+        self.policy = policy = model
+        self.engine = make_engine(policy, self.options)
         for signal in self.signals.values():
-            signal.start(self.policy)
-        self.optimizer = Optimizer(self.policy, self.options)
-        self.collector = Collector(self.setup, self.policy, LocalSampler(self.policy, self.options))
+            signal.start(policy)
+        self.source = (
+            ServedSource(self.setup, policy, server, self.options)
+            if server
+            else source.Source(self.setup, policy, LocalSampler(policy, self.options))
+        )
         self.order = Order(len(task.train), self.options.seed)
         self.batches_sampled = self.steps_done = 0
 
@@ -66,7 +84,6 @@ class Trainer:
     def sample(self) -> Batch:
         """Sample and score a group for each of the next prompts."""
         started = time.perf_counter()
-        self.batches_sampled += 1
         batch = Batch([])
         wanted = self.options.prompts_per_step
         for attempt in count():
@@ -76,13 +93,15 @@ class Trainer:
                 (batch.replaced if replace else batch.groups).append(group)
             if not (wanted := self.options.prompts_per_step - len(batch.groups)):
                 break
+        self.batches_sampled += 1
+        self.source.look_ahead(partial(self._jobs, range(self.options.prompts_per_step)), self.batches_sampled)
         batch.seconds = time.perf_counter() - started
         return batch
 
     def update(self, batch: Batch) -> Metrics:
         """Learn from a batch in `updates_per_batch` steps of the optimiser, and return the step's metrics."""
         started, version = time.perf_counter(), self.policy.version
-        lr = self.optimizer.lr * self.options.rate_factor(self.steps_done + 1)
+        lr = self.engine.lr * self.options.rate_factor(self.steps_done + 1)
         updates = [self._learn(self.annotate(batch, groups), lr) for groups in self._shares(batch)]
         if self.policy.version > version:
             for signal in self.signals.values():
@@ -99,7 +118,21 @@ class Trainer:
 
     def backward(self, batch: Batch) -> Metrics:
         """Leave the gradient of the whole batch's loss in the weights' `grad`, and change no weight."""
+        require(self.policy.engine not in ("zero2", "zero3"), "ZeRO keeps gradients to itself. Call update instead.")
         return self.run(self.annotate(batch, batch.groups))
+
+    def close(self) -> None:
+        """Let go of a served sampler."""
+        self.source.close()
+
+    @property
+    def progress(self) -> Progress:
+        return Progress(self.steps_done, self.batches_sampled, self.order.position, self.policy.version)
+
+    @progress.setter
+    def progress(self, progress: Progress) -> None:
+        self.steps_done, self.batches_sampled = progress.steps, progress.batches
+        self.order.position, self.policy.version = progress.rows, progress.updates
 
     def annotate(self, batch: Batch, groups: list[Group]) -> Objective:
         """Ask every signal for its terms of the loss on these groups of the batch."""
@@ -116,52 +149,42 @@ class Trainer:
 
     def run(self, objective: Objective) -> Metrics:
         """Compute an objective, and its gradient unless gradients are switched off."""
-        longest = max((len(objective.rollouts[member].trace) for member in objective.members), default=1)
-        return self.policy.within_memory(partial(self._run, objective), longest=longest)
-
-    def _run(self, objective: Objective) -> Metrics:
-        network, members = self.policy.network, objective.members
-        network.zero_grad()
-        started = time.perf_counter()
-        objective.consult_teachers(members)
+        ranks, started = self.policy.ranks, time.perf_counter()
+        members = objective.share(ranks)
+        objective.consult_teachers(members, ranks)
         teacher_seconds = time.perf_counter() - started
-        traces, losses = [objective.rollouts[member].trace for member in members], []
-        for part in network.plan(traces, self.policy.micro_batch_tokens) or [[]]:
-            inputs = [traces[index] for index in part] or [Trace([0], [0])]
-            loss = network(inputs, partial(objective.loss, [members[index] for index in part]))
-            if loss.requires_grad:
-                loss.backward()
-            losses.append(loss.detach())
-        for index, marks in objective.marks().items():
-            objective.rollouts[index].annotations["signals"] = marks
+        (self.engine.backward if torch.is_grad_enabled() else self.engine.measure)(objective, members)
+        objective.settle(ranks)
         return {
-            "loss": float(torch.stack(losses).sum()),
             **objective.metrics(),
-            "trained_tokens": sum(objective.rollouts[member].length for member in members),
+            "trained_tokens": sum(objective.rollouts[member].length for member in objective.members),
             "teacher_seconds": teacher_seconds,
         }
 
     def _learn(self, objective: Objective, lr: float) -> Metrics:
-        idle: Metrics = {"loss": 0.0, "grad_norm": 0.0, "trained_tokens": 0, "teacher_seconds": 0, "skipped_updates": 0}
+        idle: Metrics = {"grad_norm": 0.0, "trained_tokens": 0, "teacher_seconds": 0, "skipped_updates": 0}
         if not objective.members:  # Even a zero gradient would let momentum and weight decay move the weights.
-            return idle | objective.metrics()
+            return objective.metrics() | idle
         figures = idle | self.run(objective)
-        norm = self.optimizer.step(lr)
+        norm = self.engine.step(lr)
         if math.isfinite(norm):
             self.policy.version += 1
-            return figures | {"grad_norm": norm}
-        self.policy.notes.append(
-            f"Step {self.steps_done + 1}: a gradient was not finite, so its update was skipped. If this goes on, lower lr."
-        )
-        finite = {
-            name: value if value is not None and math.isfinite(value) else None for name, value in figures.items()
-        }
-        return finite | {"grad_norm": None, "skipped_updates": 1}
+        else:
+            self.policy.notes.append(
+                f"Step {self.steps_done + 1}: a gradient was not finite, so its update was skipped. "
+                "If this goes on, lower lr."
+            )
+        figures |= {"grad_norm": norm, "skipped_updates": int(not math.isfinite(norm))}
+        return {name: value if value is not None and math.isfinite(value) else None for name, value in figures.items()}
+
+    def _jobs(self, slots: range) -> list[Job]:
+        key, samples = (self.options.seed, self.batches_sampled + 1), range(self.options.group_size)
+        rows = zip(slots, self.order.upcoming(len(slots)), strict=True)
+        return [Job(self.task.train[row], [(*key, slot, index) for index in samples]) for slot, row in rows]
 
     def _groups(self, slots: range) -> list[Group]:
-        key, samples = (self.options.seed, self.batches_sampled), range(self.options.group_size)
-        jobs = [Job(self.task.train[self.order.take()], [(*key, slot, index) for index in samples]) for slot in slots]
-        groups = self.collector.collect(jobs)
+        groups = self.source.groups(self._jobs(slots), self.batches_sampled, training=True)
+        self.order.position += len(slots)
         for slot, group in zip(slots, groups, strict=True):
             for rollout in group:
                 rollout.group = slot
@@ -175,6 +198,15 @@ class Trainer:
             for rollout in (rollout for group in share for rollout in group):
                 rollout.update = index
         return shares
+
+
+def with_defaults(model: Source | Policy, tokenizer: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """The caller's options, over those of a policy that is loaded already, over those of the launcher."""
+    if not isinstance(model, Policy):
+        return launcher_options() | options
+    given = sorted(_MODEL_OPTIONS & set(options) - {"seed"}) + ["tokenizer"] * (tokenizer is not None)
+    require(not given, f"The policy is loaded already. Give {', '.join(given)} to Policy() instead.")
+    return launcher_options() | vars(model.options) | options
 
 
 def chat_of(model: Source | Policy, tokenizer: Any) -> Chat:

@@ -1,0 +1,107 @@
+"""The checkpoints of a run folder: their names, their checksums, and which to keep. docs/runs.md has the format."""
+
+import json
+import re
+import zlib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from tutelage.errors import UsageError, require
+from tutelage.runs.files import PARTIAL, remove, write_json, writing
+from tutelage.runs.folder import FORMAT
+
+STATE = "state.json"
+
+
+class DamagedError(UsageError):
+    pass
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    state: dict[str, Any]
+
+    @classmethod
+    def verified(cls, path: Path) -> Self:
+        try:
+            state = json.loads((path / STATE).read_bytes())
+            newer = state["format"] > FORMAT
+            require(not newer, f"{path} has format {state['format']}, which needs a later version of Tutelage.")
+            if state.pop("checksum") != _digest(state):
+                raise ValueError(f"{STATE} is not as it was written")
+            for name, checksum in state["files"].items():
+                if _checksum(path / name) != checksum:
+                    raise ValueError(f"{name} is not as it was written")
+        except UsageError:
+            raise
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise DamagedError(f"The checkpoint {path} is damaged ({error}).") from None
+        return cls(path, state)
+
+
+def seal(path: Path, state: Mapping[str, Any]) -> None:
+    """Write the state beside the other files of a checkpoint, with the checksums of all."""
+    files = [file for file in sorted(path.rglob("*")) if file.is_file() and not file.name.startswith(STATE)]
+    sealed = {"format": FORMAT, **state, "files": {f.relative_to(path).as_posix(): _checksum(f) for f in files}}
+    write_json(path / STATE, sealed | {"checksum": _digest(sealed)})
+
+
+class Checkpoints:
+    def __init__(self, run: Path) -> None:
+        self.folder = run / "checkpoints"
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step}"
+
+    def steps(self) -> list[int]:
+        names = (re.fullmatch(r"step-(\d+)", entry.name) for entry in self.folder.glob("step-*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def newest(self) -> tuple[Checkpoint | None, list[str]]:
+        """The newest checkpoint that is intact, and what is wrong with those after it."""
+        complaints = []
+        for step in reversed(self.steps()):
+            try:
+                return Checkpoint.verified(self.path(step)), complaints
+            except DamagedError as error:
+                complaints.append(str(error))
+        require(not complaints, f"{' '.join(complaints)} There is no other. To start again, choose another folder.")
+        return None, []
+
+    def set_aside_after(self, step: int) -> None:
+        """Damaged checkpoints must not count as kept ones, but they are not ours to delete either."""
+        with writing(self.folder):
+            for later in (other for other in self.steps() if other > step):
+                remove(aside := self.folder / f"step-{later}.damaged")
+                self.path(later).rename(aside)
+
+    def prune(self, keep: int, spared: Collection[int]) -> None:
+        """A checkpoint loses its name before it loses a file, so that none is ever seen half deleted."""
+        with writing(self.folder):
+            for step in self.steps()[:-keep]:
+                if step not in spared:
+                    remove(doomed := self.folder / f"pruned-{step}{PARTIAL}")
+                    self.path(step).rename(doomed)
+            for leftover in self.folder.glob(f"*{PARTIAL}"):
+                remove(leftover)
+
+
+def best_step(evaluations: Mapping[int, float], metric: str) -> int | None:
+    """The earliest step with the best held-out mean. The starting weights do not count."""
+    sign = 1 if metric == "reward" else -1
+    return max((step for step in sorted(evaluations) if step), key=lambda step: sign * evaluations[step], default=None)
+
+
+def _digest(state: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps(state, sort_keys=True).encode())
+
+
+def _checksum(path: Path) -> int:
+    value = 0
+    with path.open("rb") as file:
+        while block := file.read(2**22):
+            value = zlib.crc32(block, value)
+    return value
