@@ -1,0 +1,78 @@
+"""`tutelage view`: write the report of one or more runs, and open it."""
+
+import sys
+import webbrowser
+from collections.abc import Iterable
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import tyro
+
+from tutelage.errors import UsageError, require
+from tutelage.report import follow, page, run
+from tutelage.report.logs import Record
+from tutelage.runs.display import printable
+
+
+@dataclass
+class Flags:
+    """Write one self-contained HTML page about a run, and open it in the browser."""
+
+    runs: tyro.conf.Positional[tuple[Path, ...]]
+    """Run folders. Several are shown together."""
+    no_open: bool = False
+    """Only write the page."""
+    follow: bool = False
+    """Keep the page up to date until the runs have finished, or until Ctrl-C."""
+    steps: tuple[int, int] | None = None
+    """Keep only the rollouts from the first to the second of these steps, to see more of them in a large run."""
+    out: Path | None = None
+    """The page's file; by default report.html in the first run's folder."""
+
+
+def main(argv: list[str]) -> None:
+    flags = tyro.cli(Flags, args=argv, prog="tutelage view", config=(tyro.conf.FlagCreatePairsOff,))
+    try:
+        _view(flags)
+    except UsageError as error:  # Folders may be named by anyone.
+        raise UsageError(printable(str(error), 2000)) from None
+
+
+def _view(flags: Flags) -> None:
+    require(flags.runs, "Name a run folder: tutelage view RUN [RUN ...].")
+    require(not flags.steps or flags.steps[0] <= flags.steps[1], "--steps takes the first step, then the last.")
+    folders = list(dict.fromkeys(flags.runs))
+    out = flags.out or folders[0] / "report.html"
+    require(out.suffix == ".html" and not out.is_dir(), f"Cannot write the page to {out}. Give --out a .html file.")
+    read = partial(run.read, room=run.Room().shared(len(folders)), steps=flags.steps)
+    if not flags.follow:
+        runs = list(map(read, folders))
+        page.write(out, page.render(folders, runs))
+        _announce([runs], folders, out, flags)
+        return
+    for folder in filter(follow.is_starting, folders):
+        _say(f"Waiting for the run in {folder} to start.")
+        follow.wait_for(folder)
+    with closing(follow.follow(folders, out, read)) as versions:
+        _announce(versions, folders, out, flags)
+
+
+def _announce(versions: Iterable[list[Record]], folders: list[Path], out: Path, flags: Flags) -> None:
+    said = set()
+    for index, runs in enumerate(versions):
+        for note in (f"{folder}: {note}" for folder, one in zip(folders, runs, strict=True) for note in one["notes"]):
+            if note not in said:
+                said.add(note)
+                _say(note)
+        if index == 0:
+            print(printable(str(out), 2000), flush=True)
+            if not flags.no_open and not webbrowser.open(out.resolve().as_uri()):
+                _say("No browser could be started. Open that file in one; it needs no other file.")
+            if flags.follow and not all(one["finished"] for one in runs):
+                _say("Following until training ends. Ctrl-C stops following, and leaves the run alone.")
+
+
+def _say(sentence: str) -> None:
+    print(printable(sentence, 2000), file=sys.stderr)

@@ -1,0 +1,71 @@
+// Before against after, on the held-out prompts.
+
+const KINDS = ["sampled", "greedy"];
+
+function judgement(run, { interval: [low, high] }) {
+  if (low <= 0 && high >= 0) return chip("No clear change");
+  return low * run.better > 0 ? chip("Better", "up") : chip("Worse", "down");
+}
+
+const fixed = (value) => (value !== 0 && Math.abs(value) < 5e-4 ? figure(value, 2) : minus(value.toFixed(3)));
+
+/** The interval and its centre, on an axis that all rows share, with a line at no change. */
+function whisker(run, { change, interval: [low, high] }, [least, most]) {
+  const at = (value) => `${4 + (92 * (value - least)) / (most - least || 1)}%`;
+  const style = { "--zero": at(0), "--low": at(low), "--high": at(high), "--centre": at(change), "--hue": `var(${run.colour})` };
+  return el("div.whisker", { style, "aria-hidden": "true" }, el("i.zero"), el("i.range"), el("i.centre"));
+}
+
+function verdictRows(run, axis) {
+  const kinds = KINDS.filter((kind) => run.verdict?.[kind]);
+  const name = runs.length > 1 && el("th", { scope: "rowgroup", rowspan: kinds.length || 1 }, runLabel(run), basis(run));
+  if (!kinds.length) return el("tbody", {}, el("tr", {}, name, el("td.quiet", { colspan: 7 }, noVerdict(run))));
+  const rows = kinds.map((kind, index) => {
+    const result = run.verdict[kind];
+    return el(
+      "tr",
+      {},
+      index === 0 && name,
+      el("th", { scope: "row" }, kind),
+      el("td.number.before", {}, fixed(result.before)),
+      el("td.number", {}, fixed(result.after)),
+      el("td.number", {}, signed(result.change, fixed)),
+      el("td.interval", {}, result.interval.map((end) => signed(end, fixed)).join(" to ")),
+      el("td.plot", {}, whisker(run, result, axis)),
+      el("td", {}, judgement(run, result)),
+    );
+  });
+  return el("tbody", {}, rows);
+}
+
+function noVerdict(run) {
+  if (!run.finished) return "No verdict yet: it needs a held-out evaluation after the one at the start.";
+  return "No verdict: fewer than two held-out prompts were scored. Set --holdout to get one.";
+}
+
+function basis(run) {
+  const result = run.verdict?.sampled ?? run.verdict?.greedy;
+  if (!result) return null;
+  const prompts = result.prompts == null ? "held-out prompts" : counted(result.prompts, "held-out prompt");
+  const when = run.finished ? "" : run.verdictStep == null ? ", at an earlier end" : `, so far (step ${run.verdictStep})`;
+  return el("small", {}, `Mean ${run.metric} on ${prompts}${when}${run.better < 0 ? "; lower is better" : ""}`);
+}
+
+function verdict() {
+  const results = runs.flatMap((run) => KINDS.map((kind) => run.verdict?.[kind])).filter(Boolean);
+  const axis = extent([0, ...results.flatMap((result) => result.interval)]);
+  const heads = [
+    runs.length > 1 && el("th", {}, "Run"),
+    el("th", {}, "Answers"),
+    ["Before", "After", "Change"].map((title) => el("th.number", {}, title)),
+    el("th.interval", { colspan: 3 }, "95% interval of the change"),
+  ];
+  const body = runs.map((run) => verdictRows(run, axis));
+  return el(
+    "section",
+    { id: "verdict" },
+    el("h2", {}, "Verdict", runs.length === 1 && basis(runs[0])),
+    el("div.card.scrolls", {}, el("table.verdict", {}, results.length > 0 && el("thead", {}, el("tr", {}, heads)), body)),
+    new Set(runs.map((run) => run.data)).size > 1 && note("These runs had different data, so their scores may not compare."),
+  );
+}
