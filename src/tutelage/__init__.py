@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from tutelage.errors import RewardError, UsageError
+from tutelage.errors import RewardError, ServerError, UsageError
 from tutelage.tasks.types import Score
 
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ __all__ = [
     "Rollout",
     "Run",
     "Score",
+    "ServerError",
     "Signal",
     "Task",
     "Term",

@@ -5,6 +5,10 @@ class UsageError(ValueError):
     """A mistake by the user. The message names the cause and the fix, so the command line shows no traceback."""
 
 
+class ServerError(UsageError):
+    """A server stays down, refuses a request or answers it wrongly. The run can resume once that is mended."""
+
+
 class RewardError(RuntimeError):
     """A reward raised or returned something that is not a score. The message shows the sample."""
 

@@ -25,7 +25,7 @@ class JobOptions(Options):
     method: str = "grpo"
     """What to learn from: grpo, opd, sdpo, or several joined by +."""
     teacher: str | None = None
-    """OPD's teacher: a Hub name or a folder."""
+    """OPD's teacher: a Hub name, a folder, or the URL of a vLLM or SGLang server."""
     out: str | None = None
     """The run folder; by default a new one under runs/."""
     config: str | None = None

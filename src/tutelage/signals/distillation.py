@@ -1,26 +1,32 @@
 """The loss that OPD and SDPO share."""
 
+import torch
 from torch import Tensor
 
 from tutelage.losses.divergence import coarsen, divergence, sampled_divergence
-from tutelage.losses.policy import ratio
+from tutelage.losses.policy import ratio, with_value
+from tutelage.model.prediction import Excerpt
 from tutelage.signals.options import DistillationOptions
 from tutelage.signals.tokens import Tokens
+
+# As in the head and in `coarsen`.
+_IMPOSSIBLE, _SMALLEST_TAIL = -1e20, 1e-7
 
 
 def distil(options: DistillationOptions, tokens: Tokens) -> Tensor:
     """The divergence from the teacher at each token, which is also logged."""
-    if options.sampled_token:
-        values = sampled_divergence(tokens.teacher.logprobs - tokens.student.logprobs, tokens.logprobs, options.alpha)
+    gap = tokens.teacher.logprobs - tokens.student.logprobs
+    if not options.sampled_token:
+        values = divergence(*_outcomes(options, tokens), options.alpha)
+    elif isinstance(tokens.teacher, Excerpt) and (shares := tokens.teacher.shares) is not None:
+        # Every token of a span follows the span's log-ratio, but the span counts once in the value.
+        values = sampled_divergence(gap.where(shares > 0, 0.0), tokens.logprobs, options.alpha)
+        values = with_value(values, values * shares)
     else:
-        student, teacher = tokens.student.distribution, tokens.teacher.distribution
-        if options.top_k is not None and options.top_k < student.shape[1]:
-            ids = (student.detach() if options.top_k_of == "student" else teacher).topk(options.top_k).indices
-            student, teacher = (coarsen(side, ids, tail=options.tail) for side in (student, teacher))
-        values = divergence(student, teacher, options.alpha)
+        values = sampled_divergence(gap, tokens.logprobs, options.alpha)
     tokens.log("divergence", values)
     tokens.mark("teacher_logprobs", tokens.teacher.logprobs)
-    tokens.mark("push", tokens.teacher.logprobs - tokens.student.logprobs)
+    tokens.mark("push", gap)
     return values
 
 
@@ -28,3 +34,26 @@ def importance(options: DistillationOptions, tokens: Tokens) -> Tensor:
     """sg(min(r, importance_clip)), which is 1 until the weights change."""
     r = ratio(tokens.log_ratio.detach())
     return r if options.importance_clip is None else r.clamp(max=options.importance_clip)
+
+
+def _outcomes(options: DistillationOptions, tokens: Tokens) -> tuple[Tensor, Tensor]:
+    """The student's and the teacher's log-probabilities of the outcomes to compare, [tokens, outcomes]."""
+    student = tokens.student.distribution
+    if isinstance(tokens.teacher, Excerpt) and tokens.teacher.top is not None:
+        return _served_outcomes(student, *tokens.teacher.top, tail=options.tail)
+    teacher = tokens.teacher.distribution
+    if options.top_k is None or options.top_k >= student.shape[1]:
+        return student, teacher
+    ids = (student.detach() if options.top_k_of == "student" else teacher).topk(options.top_k).indices
+    return coarsen(student, ids, tail=options.tail), coarsen(teacher, ids, tail=options.tail)
+
+
+def _served_outcomes(student: Tensor, ids: Tensor, top: Tensor, *, tail: bool) -> tuple[Tensor, Tensor]:
+    """The teacher's tail is what its k leave. Ids that the student lacks are left out of both softmaxes."""
+    size = student.shape[1]
+    rest = (1 - top.exp().sum(-1, keepdim=True)).clamp(min=_SMALLEST_TAIL).log()
+    foreign = (ids >= size) | (student.detach().gather(1, ids.clamp(max=size - 1)) < _IMPOSSIBLE / 1e6)
+    top = top.masked_fill(foreign, _IMPOSSIBLE)
+    padded = torch.nn.functional.pad(student, (0, 1), value=_IMPOSSIBLE)
+    teacher = torch.cat([top, rest], -1) if tail else top
+    return coarsen(padded, ids.masked_fill(foreign, size), tail=tail), teacher.log_softmax(-1)

@@ -108,17 +108,41 @@ class DistillationOptions(SignalOptions):
 
 @dataclass(kw_only=True)
 class OPDOptions(DistillationOptions):
+    top_k: int | None = None
+    """Compare only the k likeliest tokens and one bucket for the rest; None compares all that the teacher can give."""
+    sampled_token: bool = False
+    """Estimate the divergence from the sampled token alone; the default for a URL or another tokenizer."""
+    tokenizer: str | None = None
+    """The teacher's tokenizer, if it is not found with the model: a Hub name or a folder."""
     system_prompt: str | None = None
     """A system prompt for the teacher alone, in place of the student's."""
     device: str | None = None
     """The teacher's device; by default the student's."""
     precision: Precision | None = None
     """The type of the teacher's weights and products; by default as for the student."""
+    served_model: str | None = None
+    """Which of the models at the teacher's URL; needed only if there are several."""
+    timeout: float = 300.0
+    """Seconds to wait for a served teacher's reply."""
+    retries: int = 6
+    """Further attempts after a timeout, a dropped connection, a 429 or a 5xx, with pauses that double from 0.5 s."""
+    concurrency: int = 16
+    """Requests in flight from each process, each of up to 4 rollouts."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not self.sampled_token:
-            self._unused("unless sampled_token is set: nothing else depends on the token drawn", "importance_clip")
+        self._positive("timeout", "concurrency")
+        self._at_least(0, "retries")
+        if self.top_k is not None:
+            self._refuse_importance_clip()
+
+    def _refuse_importance_clip(self) -> None:
+        self._unused("unless sampled_token is set: nothing else depends on the token drawn", "importance_clip")
+
+
+SERVER_OPTIONS = ("served_model", "timeout", "retries", "concurrency")
+FREE_ON_RESUME = frozenset({"url", *SERVER_OPTIONS})
+"""Fields of a signal that cannot change the result. A checked `OPD` holds the served model's name as its `teacher`."""
 
 
 @dataclass(kw_only=True)

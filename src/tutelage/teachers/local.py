@@ -1,9 +1,8 @@
-"""A frozen model that shares the student's tokenizer."""
+"""A frozen model in this process."""
 
 from collections.abc import Sequence
 
-from tutelage.errors import UsageError
-from tutelage.model.chat import Chat
+from tutelage.model.head import Vocabulary
 from tutelage.model.loading import Source, choose_device, choose_dtype, load_model
 from tutelage.model.network import Network
 from tutelage.model.options import Precision
@@ -14,26 +13,22 @@ from tutelage.teachers.base import Reading, read_hidden
 
 
 class LocalTeacher:
-    def __init__(self, model: Source, policy: Policy, device: str | None, precision: Precision | None) -> None:
-        """Without a device or a precision of its own, it takes the student's."""
+    def __init__(
+        self,
+        model: Source,
+        policy: Policy,
+        device: str | None,
+        precision: Precision | None,
+        vocabulary: Vocabulary | None = None,
+    ) -> None:
+        """Without a device, a precision or a vocabulary of its own, it takes the student's."""
         self._policy = policy
         place = choose_device(device) if device else policy.network.device
         dtype = choose_dtype(precision or policy.options.precision, place)
-        self.network = Network(load_model(model, place, dtype), policy.chat.vocabulary, dtype)
+        self.network = Network(load_model(model, place, dtype), vocabulary or policy.chat.vocabulary, dtype)
         probe(self.network)
         if note := self.network.abilities.note:
             policy.notes.append(f"The teacher {note}")
 
     def read(self, traces: Sequence[Trace]) -> Reading:
         return read_hidden(self.network, traces, self._policy.micro_batch_tokens)
-
-
-def require_same_tokens(student: Chat, teacher: Chat) -> None:
-    """Every id of the student's must mean the same to the teacher, which may have more."""
-    theirs = {id_: token for token, id_ in teacher.tokenizer.get_vocab().items() if id_ < teacher.vocabulary.size}
-    for token, id_ in sorted(student.tokenizer.get_vocab().items(), key=lambda entry: entry[1]):
-        if id_ < student.vocabulary.size and theirs.get(id_) != token:
-            raise UsageError(
-                f"The teacher has another tokenizer: id {id_} is {token!r} to the student and {theirs.get(id_)!r} to "
-                "the teacher. Use a teacher that shares the student's tokenizer."
-            )
