@@ -1,32 +1,37 @@
-"""A frozen model that shares the student's tokenizer."""
+"""A frozen model in this process."""
 
 from collections.abc import Sequence
-
 from contextlib import nullcontext
 
 import torch
 
-from tutelage.model.shards import Replica, shard
-from tutelage.errors import UsageError
-from tutelage.model.chat import Chat
+from tutelage.model.head import Vocabulary
 from tutelage.model.loading import Source, choose_device, choose_dtype, load_model
 from tutelage.model.network import Network
 from tutelage.model.options import Precision
 from tutelage.model.policy import Policy
 from tutelage.model.probe import probe
+from tutelage.model.shards import Replica, shard
 from tutelage.model.tree import Trace
 from tutelage.teachers.base import Reading, read_hidden
 
 
 class LocalTeacher:
-    def __init__(self, model: Source, policy: Policy, device: str | None, precision: Precision | None) -> None:
-        """Without a device or a precision of its own, it takes the student's, and is sharded if the student is."""
+    def __init__(
+        self,
+        model: Source,
+        policy: Policy,
+        device: str | None,
+        precision: Precision | None,
+        vocabulary: Vocabulary | None = None,
+    ) -> None:
+        """What is not given is the student's. Without a device of its own it is sharded if the student is."""
         self._policy = policy
         place = choose_device(device) if device else policy.device
         dtype = choose_dtype(precision or policy.options.precision, place)
         sharded = policy.options.sharded and not device
         loaded = load_model(model, torch.device("cpu") if sharded else place, dtype)
-        self.network = Network(loaded, policy.chat.vocabulary, dtype)
+        self.network = Network(loaded, vocabulary or policy.chat.vocabulary, dtype)
         probe(self.network)
         if note := self.network.abilities.note:
             policy.notes.append(f"The teacher {note}")
@@ -37,14 +42,3 @@ class LocalTeacher:
     def read(self, traces: Sequence[Trace]) -> Reading:
         with self._replica.streamed(self.shards) if self._replica else nullcontext():
             return read_hidden(self._policy, self.network, traces)
-
-
-def require_same_tokens(student: Chat, teacher: Chat) -> None:
-    """Every id of the student's must mean the same to the teacher, which may have more."""
-    theirs = {id_: token for token, id_ in teacher.tokenizer.get_vocab().items() if id_ < teacher.vocabulary.size}
-    for token, id_ in sorted(student.tokenizer.get_vocab().items(), key=lambda entry: entry[1]):
-        if id_ < student.vocabulary.size and theirs.get(id_) != token:
-            raise UsageError(
-                f"The teacher has another tokenizer: id {id_} is {token!r} to the student and {theirs.get(id_)!r} to "
-                "the teacher. Use a teacher that shares the student's tokenizer."
-            )
