@@ -22,7 +22,9 @@ class Evaluations:
         self._rows = {step: list(map(_row, by_step[step])) for step in self.steps}
 
     def curves(self) -> Record:
-        known = {kind: [[v for v in self._scores(step, kind) if v is not None] for step in self.steps] for kind in KINDS}
+        known = {
+            kind: [[v for v in self._scores(step, kind) if v is not None] for step in self.steps] for kind in KINDS
+        }
         columns = [[kind, [short(fmean(values)) if values else None for values in known[kind]]] for kind in KINDS]
         return {"steps": self.steps, "columns": columns}
 

@@ -11,12 +11,14 @@ Key = tuple[int, int]
 def read(log: Log, text_bytes: int, token_bytes: int, steps: tuple[int, int] | None) -> Record:
     """Groups are taken until their text fills `text_bytes`, and keep their tokens until those fill `token_bytes`."""
     index = log.groups()
+    logged = sum(map(len, index.values()))
     groups: dict[Key, Record] = {}
     for key in _in_turn(key for key in index if steps is None or steps[0] <= key[0] <= steps[1]):
         if text_bytes <= 0:
             break
         # A resumed run may have rewritten the log since it was indexed.
         records = [record for record in log.at(index[key]) if record["step"] == key[0]]
+        logged -= len(index[key]) - len(records)
         if records:
             prompt = prompt_text(records[0].get("prompt"))
             group = groups[key] = {"step": key[0], "group": key[1], "prompt": prompt, "rows": list(map(_row, records))}
@@ -24,12 +26,7 @@ def read(log: Log, text_bytes: int, token_bytes: int, steps: tuple[int, int] | N
             if token_bytes > 0:
                 group["details"] = list(map(_detail, records))
                 token_bytes -= len(encode(group["details"]))
-    complete = len(groups) == len(index) or (text_bytes > 0 and steps is None)
-    return {
-        "groups": [groups[key] for key in sorted(groups)],
-        "logged": sum(len(group["rows"]) for group in groups.values()) if complete else sum(map(len, index.values())),
-        "steps": steps,
-    }
+    return {"groups": [groups[key] for key in sorted(groups)], "logged": logged, "steps": steps}
 
 
 def _in_turn(keys: Iterable[Key]) -> list[Key]:

@@ -4,8 +4,7 @@
 const SECTIONS = [
   ["Learning", /^(reward|length|entropy)$|^reward\//],
   ["Sampler", /^sampler\//],
-  ["Divergence and clipping", /\/(divergence|kl|clip_\w+)$/],
-  ["Optimiser", /^(loss|grad_norm|lr|skipped_updates)$/],
+  ["Loss, divergence and clipping", /^(loss|grad_norm|lr|skipped_updates)$|\/(divergence|kl|clip_\w+)$/],
   ["Time and tokens", /(^|[_/])(seconds|tokens)$/],
   ["Samples and hints", /^(tied|identical|truncated|unscored|replaced_groups|reward_timeouts)$|\/hint(ed|_\w+)$/],
   ["Other", /^/],
@@ -78,7 +77,7 @@ class Chart {
   }
 
   options(width) {
-    const axis = { stroke: paint("--quiet"), font: "11px system-ui, sans-serif", ticks: { show: false }, gap: 4 };
+    const axis = { stroke: paint("--quiet"), font: "11px Inter, system-ui, sans-serif", ticks: { show: false }, gap: 4 };
     const faint = ({ run }) => ({ stroke: paint(run.colour, "40"), width: 1, points: { show: false } });
     const solid = ({ run, values }) => ({
       stroke: paint(run.colour),
@@ -97,7 +96,7 @@ class Chart {
       cursor: { y: false, points: { show: false }, sync: { key: "steps", scales: ["x", null] } },
       axes: [
         { ...axis, size: 22, grid: { show: false }, incrs: wholeSteps },
-        { ...axis, size: 48, space: 28, grid: { stroke: paint("--line"), width: 1 }, values },
+        { ...axis, size: 52, space: 24, grid: { stroke: paint("--line"), width: 1 }, values },
       ],
       series: [{}, ...this.lines.map(faint), ...this.lines.map(solid)],
       hooks: { setCursor: [(plot) => this.read(plot.cursor.idx)], ready: [(plot) => this.listen(plot)] },

@@ -40,7 +40,7 @@ const minus = (text) => text.replace(/^-/, "\u2212");
 function figure(value, digits = 3) {
   if (value == null) return "\u2013";
   const size = Math.abs(value);
-  if (size !== 0 && (size < 1e-3 || size >= 1e9)) return minus(Number(value.toPrecision(digits)).toExponential());
+  if (size !== 0 && (size < 1e-4 || size >= 1e9)) return minus(Number(value.toPrecision(digits)).toExponential());
   return minus(size >= 10 ** digits ? whole(Math.round(value)) : String(Number(value.toPrecision(digits))));
 }
 
@@ -49,10 +49,12 @@ const signed = (value, format = figure) => (value > 0 ? "+" : "") + format(value
 // What the reader has chosen. It lives in the history entry, so that it survives a reload.
 const state = { ...history.state };
 const remember = () => history.replaceState(state, "");
+let remembering;
 
 function choose(changes) {
   Object.assign(state, changes);
-  remember();
+  clearTimeout(remembering);
+  remembering = setTimeout(remember, 400); // Safari refuses more frequent writes.
 }
 
 const field = (label, control) => el("label.field", {}, el("span", {}, label), control);

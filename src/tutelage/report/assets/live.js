@@ -6,6 +6,7 @@ function follower() {
   let stale = false;
   const reload = () => {
     choose({ scroll: scrollY, leftStamp: live.stamp });
+    remember();
     location.reload();
   };
   const onclick = () => {

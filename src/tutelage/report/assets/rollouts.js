@@ -39,14 +39,18 @@ function matching(run, pattern) {
 
 /** What the teacher read, whole, with the part up to the end of the prompt greyed and scrolled out of the way. */
 function hintBox({ detail }, prompt) {
-  if (!detail?.hint) return el("small", {}, "Its text is not on this page.");
+  const title = el("h4", {}, "The teacher read");
+  if (!detail?.hint) return [title, el("small", {}, "Its text is not on this page.")];
   const ending = prompt.split("\n").pop().replace(/^user: /, "");
   const at = ending ? detail.hint.indexOf(ending) : -1;
   const cut = at < 0 ? 0 : at + ending.length + detail.hint.slice(at + ending.length).search(/\S|$/);
   const rest = el("span", {}, detail.hint.slice(cut));
   const box = el("div.text.bounded.hint", {}, el("span.quiet", {}, detail.hint.slice(0, cut)), rest);
-  requestAnimationFrame(() => (box.scrollTop = rest.offsetTop));
-  return box;
+  requestAnimationFrame(() => {
+    box.scrollTop = rest.offsetTop;
+    if (box.scrollHeight > box.clientHeight) title.append(el("small", {}, "scroll for all of it"));
+  });
+  return [title, box];
 }
 
 function rolloutCard(rollout, group, lenses, pattern) {
@@ -62,11 +66,11 @@ function rolloutCard(rollout, group, lenses, pattern) {
     rollout.update == null && chip("replaced, not trained on"),
   ];
   const completion = rollout.detail?.tokens.length
-    ? tokenLines(rollout.detail, lenses)
+    ? tokenLines(rollout.detail, lenses, pattern)
     : el("div.text.bounded", {}, marked(rollout.text, pattern));
   const told = [
     rollout.feedback && [el("h4", {}, "Feedback"), el("div.text.bounded", {}, marked(rollout.feedback, pattern))],
-    rollout.hinted && [el("h4", {}, "The teacher read"), hintBox(rollout, group.prompt)],
+    rollout.hinted && hintBox(rollout, group.prompt),
   ].filter(Boolean);
   const own = el("div.own", {}, el("header", {}, facts), completion);
   return el("article.rollout", {}, own, told.length > 0 && el("aside", {}, told));

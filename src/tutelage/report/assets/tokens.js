@@ -76,9 +76,10 @@ function tokenSpan(detail, index, value, lens) {
 }
 
 /** One stop for the Tab key; the arrow keys then walk along the tokens. */
-function tokenLine(detail, lens, count) {
+function tokenLine(detail, lens, count, found) {
   const values = lens?.valuesOf(detail) ?? [];
   const spans = detail.tokens.slice(0, count).map((_, index) => tokenSpan(detail, index, values[index], lens));
+  for (const index of found) spans[index]?.classList.add("found");
   let at = 0;
   const show = (index) => index >= 0 && showTip(spans[(at = index)], detail, index);
   const attributes = {
@@ -99,20 +100,28 @@ function tokenLine(detail, lens, count) {
   return el("div.text.tokens", attributes, spans);
 }
 
+/** The places of the tokens that a match touches. */
+function tokensMatching(tokens, pattern) {
+  const owners = tokens.flatMap((token, index) => Array(token.length).fill(index));
+  const matches = [...tokens.join("").matchAll(new RegExp(pattern, "gi"))];
+  return matches.flatMap((match) => owners.slice(match.index, match.index + match[0].length));
+}
+
 /** The completion once for each of the lenses that has something to say about it. */
-function tokenLines(detail, lenses) {
+function tokenLines(detail, lenses, pattern) {
+  const found = pattern ? tokensMatching(detail.tokens, pattern) : [];
   const active = lenses.filter((lens) => lens.valuesOf(detail));
   const node = el("div.lanes");
   const draw = (count) => {
     const lanes = (active.length ? active : [null]).map((lens) => [
       el("span.lane", {}, lens?.label ?? "no push"),
-      tokenLine(detail, lens, count),
+      tokenLine(detail, lens, count, found),
     ]);
     const total = detail.tokens.length;
     const onclick = () => draw(total).querySelector(".tokens").focus();
     return fill(node, lanes, total > count && el("button.link", { onclick }, `Show all ${whole(total)} tokens`));
   };
-  return draw(TOKENS_AT_FIRST);
+  return draw(Math.max(TOKENS_AT_FIRST, found.length ? found[0] + TOKENS_AT_FIRST / 4 : 0));
 }
 
 function tokenKey(lenses) {

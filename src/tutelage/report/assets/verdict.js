@@ -18,7 +18,8 @@ function whisker(run, { change, interval: [low, high] }, [least, most]) {
 
 function verdictRows(run, axis) {
   const kinds = KINDS.filter((kind) => run.verdict?.[kind]);
-  const name = runs.length > 1 && el("th", { scope: "rowgroup", rowspan: kinds.length || 1 }, runLabel(run), basis(run));
+  const heading = { scope: "rowgroup", rowspan: kinds.length || 1 };
+  const name = runs.length > 1 && el("th", heading, runLabel(run), basis(run));
   if (!kinds.length) return el("tbody", {}, el("tr", {}, name, el("td.quiet", { colspan: 7 }, noVerdict(run))));
   const rows = kinds.map((kind, index) => {
     const result = run.verdict[kind];
