@@ -7,6 +7,8 @@ from tutelage.errors import RewardError, UsageError
 from tutelage.tasks.types import Score
 
 if TYPE_CHECKING:
+    from tutelage.api.check import check
+    from tutelage.api.evaluate import evaluate
     from tutelage.api.train import train
     from tutelage.model.policy import Policy
     from tutelage.rollout.types import Batch, Rollout
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
     from tutelage.signals.opd import OPD
     from tutelage.signals.sdpo import SDPO
     from tutelage.signals.tokens import Tokens
+    from tutelage.tasks.environment import Environment
     from tutelage.tasks.task import Task
     from tutelage.training.trainer import Trainer
 
@@ -24,6 +27,7 @@ __all__ = [
     "OPD",
     "SDPO",
     "Batch",
+    "Environment",
     "Policy",
     "RewardError",
     "Rollout",
@@ -36,12 +40,15 @@ __all__ = [
     "Trainer",
     "Update",
     "UsageError",
+    "check",
+    "evaluate",
     "train",
 ]
 
 # Imported on first use: torch takes seconds to load, and several commands do not need it.
 _MODULES = {
     "Batch": "rollout.types",
+    "Environment": "tasks.environment",
     "GRPO": "signals.grpo",
     "OPD": "signals.opd",
     "SDPO": "signals.sdpo",
@@ -54,6 +61,8 @@ _MODULES = {
     "Tokens": "signals.tokens",
     "Trainer": "training.trainer",
     "Update": "signals.base",
+    "check": "api.check",
+    "evaluate": "api.evaluate",
     "train": "api.train",
 }
 

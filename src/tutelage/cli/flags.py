@@ -43,6 +43,7 @@ def read_config(path: str) -> Values:
         raise UsageError(f"Cannot read the config file {path}: {error.strerror}.") from None
     except ValueError as error:
         raise UsageError(f"{path} is not valid TOML: {error}.") from None
+    require("config" not in values, "A config file cannot name another one.")
     return underscored(values)
 
 

@@ -8,8 +8,11 @@ from tutelage.errors import UsageError
 
 COMMANDS = {
     "demo": "Train a small model on a built-in task, in a few minutes.",
+    "init": "Write a small working task to edit.",
     "data": "Show the rows of a data file as they are understood.",
+    "check": "Try a few batches, and say whether a run can learn.",
     "train": "Train a model on your task.",
+    "eval": "Score models on a task, and compare them.",
     "view": "Write a run's report, and open it.",
 }
 

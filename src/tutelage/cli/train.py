@@ -25,7 +25,7 @@ class JobOptions(Options):
     method: str = "grpo"
     """What to learn from: grpo, opd, sdpo, or several joined by +."""
     teacher: str | None = None
-    """OPD's teacher: a Hub name or a folder."""
+    """OPD's teacher: a Hub name, a folder or a URL."""
     out: str | None = None
     """The run folder; by default a new one under runs/."""
     config: str | None = None
@@ -39,6 +39,8 @@ class Job:
     task: "tutelage.Task"
     signals: list["tutelage.Signal"]
     options: Values
+    own: Values
+    """The flags of the command that are not train's."""
 
 
 def main(argv: list[str]) -> None:
@@ -46,12 +48,12 @@ def main(argv: list[str]) -> None:
     print(tutelage.train(job.model, job.task, job.signals, out=job.out, **job.options))
 
 
-def read_job(argv: list[str], prog: str, about: str) -> Job:
+def read_job(argv: list[str], prog: str, about: str, own: type[Options] | None = None) -> Job:
     """Everything that can be refused without torch is refused before torch is imported."""
-    flags = parse(argv, prog, about, {"job": JobOptions, "task": TaskOptions, "run": RunOptions}, SIGNALS)
+    flat = {"job": JobOptions, **({"own": own} if own else {}), "task": TaskOptions, "run": RunOptions}
+    flags = parse(argv, prog, about, flat, SIGNALS)
     config = read_config(flags["job"]["config"]) if flags["job"].get("config") else {}
-    require("config" not in config, "A config file cannot name another one.")
-    rewards = config.pop("reward") if isinstance(config.get("reward"), list | dict) else None
+    rewards = take_rewards(config)
     job = JobOptions(**take(config, JobOptions) | flags["job"])
     task_options = take(config, TaskOptions) | flags["task"]
     signals = _signal_arguments(job, {name: config.pop(name, {}) for name in SIGNALS}, flags)
@@ -61,7 +63,12 @@ def read_job(argv: list[str], prog: str, about: str) -> Job:
         raise UsageError("Name the model and the rows to train on, with --model and --data.")
     task = tutelage.Task(job.data, job.reward or rewards, **task_options)
     built = [getattr(tutelage, name.upper())(**arguments) for name, arguments in signals]
-    return Job(job.model, job.out, task, built, options)
+    return Job(job.model, job.out, task, built, options, flags.get("own", {}))
+
+
+def take_rewards(config: Values) -> Any:
+    """Remove from `config` a list or table of rewards, which no flag can express, and return it."""
+    return config.pop("reward") if isinstance(config.get("reward"), list | dict) else None
 
 
 def _signal_arguments(job: JobOptions, tables: dict[str, Any], flags: dict[str, Values]) -> list[tuple[str, Values]]:

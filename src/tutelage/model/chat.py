@@ -1,15 +1,24 @@
 """A model's side of text: its template, its tokenizer, its stop tokens and its length. Loads no weights."""
 
+import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from jinja2 import TemplateError
 
 from tutelage.errors import UsageError, require
+from tutelage.model import dialects
+from tutelage.model.dialects import Dialect, Schema, ToolCall
 from tutelage.model.head import Vocabulary
 from tutelage.model.loading import Source, load_configs, load_tokenizer
 from tutelage.tasks.types import Example, Message, Prompt
+
+# For the stand-in conversations from which a template's habits are learnt.
+_MARK, _TURN = "TutelageMark", "TutelageTurn"
+_QUESTION = {"role": "user", "content": "TutelageQuestion"}
 
 
 @dataclass(frozen=True)
@@ -19,6 +28,7 @@ class Style:
     system_prompt: str | None = None
     raw_text: bool = False
     template_args: Mapping[str, Any] = field(default_factory=dict)
+    tools: tuple[Schema, ...] = ()
 
     def messages(self, prompt: Prompt) -> list[Message]:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
@@ -48,21 +58,109 @@ class Chat:
     def encode(self, prompt: Prompt, style: Style) -> list[int]:
         """The ids that precede a completion. Without a template, the messages are read as raw text."""
         messages = style.messages(prompt)
-        if style.raw_text or not self.has_template:
+        if style.tools and self.dialect(style) == "described":
+            messages, style = self._with_description(messages, style), replace(style, tools=())
+        if self._is_raw(style):
             ids = self.tokenize("\n\n".join(text_of(message) for message in messages))
             return ids if ids[: len(self._opening)] == self._opening else self._opening + ids
-        started = messages[-1]["role"] == "assistant"
+        return self.tokenize(self._render(messages, style, continued=messages[-1]["role"] == "assistant"))
+
+    def bridge(self, answers: Sequence[Message], style: Style, *, stopped: bool) -> list[int]:
+        """The ids between two turns of the model, which hold the tools' or the user's `answers` to the first.
+
+        They are cut from the rendering of a stand-in conversation, so whatever the template does to earlier turns,
+        such as dropping their thoughts, has no effect. `stopped` says that the turn has a stop token already.
+        """
+        answers = [{**message, "content": self.defused(message["content"])} for message in answers]
+        if style.tools and self.dialect(style) == "described":
+            style, texts = replace(style, tools=()), [message["content"] for message in answers]
+            answers = (
+                [{"role": "user", "content": dialects.responses(texts)}] if answers[0]["role"] == "tool" else answers
+            )
+        if self._is_raw(style):
+            return self.tokenize(f"\n\n{answers[0]['content']}\n\n")
+        ids = self.tokenize(self._after_turn(answers, style))
+        end = next((index for index, id_ in enumerate(ids) if id_ in self.stop_ids), None)
+        closes_turn = end is not None and not self.decode(ids[:end]).strip()
+        return ids[end + 1 :] if end is not None and stopped and closes_turn else ids
+
+    def tool_calls(self, ids: Sequence[int], style: Style) -> list[ToolCall]:
+        if not style.tools:
+            return []
+        dialect = self.dialect(style)  # To some tokenizers, <tool_call> is a special token.
+        return dialects.parse(self.completion_text(ids, special=dialect != "bare"), dialect, style.tools)
+
+    def dialect(self, style: Style) -> Dialect:
+        return "described" if self._is_raw(style) else self._own_dialect
+
+    def defused(self, text: str) -> str:
+        """Text that spells out a control token must not end the turn that it is put in."""
+        return self._specials.sub(lambda match: f"{match[0][0]} {match[0][1:]}", text)
+
+    @cached_property
+    def _specials(self) -> re.Pattern[str]:
+        added = self.tokenizer.added_tokens_decoder.values()
+        specials = sorted((token.content for token in added if token.special and len(token.content) > 1), key=len)
+        return re.compile("|".join(map(re.escape, reversed(specials))) or "(?!)")
+
+    @cached_property
+    def _own_dialect(self) -> Dialect:
+        """The template's, if it shows the tools and their results, and writes a call in a way that can be read back."""
+        arguments = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
+        function = {"name": _MARK, "description": "A tool.", "parameters": arguments}
+        style, call = Style(tools=({"type": "function", "function": function},)), ToolCall(_MARK, {"x": "y"})
+        calls = [{"type": "function", "function": {"name": call.name, "arguments": call.arguments}}]
         try:
-            text = self.tokenizer.apply_chat_template(
+            prompt = self._render([_QUESTION], style)
+            called = self._render([_QUESTION, {"role": "assistant", "content": "", "tool_calls": calls}], style, None)
+            result = self._after_turn([{"role": "tool", "name": "f", "content": _MARK}], style)
+        except (UsageError, TypeError, KeyError, ValueError):
+            return "described"
+        if _MARK not in prompt or _MARK not in result:
+            return "described"
+        ids = self.tokenize(called[len(os.path.commonprefix([prompt, called])) :])  # noqa: RUF071
+        if dialects.parse(self.decode(ids), "bare", style.tools) == [call]:
+            return "bare"
+        turn = called.rpartition(_QUESTION["content"])[2]
+        return "tagged" if dialects.parse(turn, "tagged", style.tools) == [call] else "described"
+
+    @cached_property
+    def _shows_system_messages(self) -> bool:
+        try:
+            return _MARK in self._render([{"role": "system", "content": _MARK}, _QUESTION], Style())
+        except UsageError:
+            return False
+
+    def _is_raw(self, style: Style) -> bool:
+        return style.raw_text or not self.has_template
+
+    def _with_description(self, messages: list[Message], style: Style) -> list[Message]:
+        described, first = dialects.description(style.tools), messages[0]
+        if first["role"] == "system":
+            return [{**first, "content": f"{text_of(first)}\n\n{described}"}, *messages[1:]]
+        if self._is_raw(style) or self._shows_system_messages:
+            return [{"role": "system", "content": described}, *messages]
+        return [{**first, "content": f"{described}\n\n{text_of(first)}"}, *messages[1:]]
+
+    def _after_turn(self, answers: Sequence[Message], style: Style) -> str:
+        text = self._render([_QUESTION, {"role": "assistant", "content": _TURN}, *answers], style)
+        require(_TURN in text, "The model's chat template drops earlier turns, so it cannot hold a conversation.")
+        return text.partition(_TURN)[2]
+
+    def _render(self, messages: list[Message], style: Style, continued: bool | None = False) -> str:
+        """Ends where the model goes on: in a new turn, or if `continued` in the last. With None, after the last."""
+        try:
+            text: str = self.tokenizer.apply_chat_template(
                 messages,
                 tokenize=False,
-                add_generation_prompt=not started,
-                continue_final_message=started,
+                add_generation_prompt=continued is False,
+                continue_final_message=bool(continued),
+                **({"tools": list(style.tools)} if style.tools else {}),
                 **style.template_args,
             )
         except TemplateError as error:
             raise UsageError(f"The model's chat template refuses a prompt: {error}") from error
-        return self.tokenize(text)
+        return text
 
     def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
         return str(self.tokenizer.decode(ids, skip_special_tokens=not special, clean_up_tokenization_spaces=False))
@@ -79,8 +177,8 @@ class Chat:
                 context, start, known = start, end, self.decode(ids[start:end], special=True)
         return pieces
 
-    def completion_text(self, ids: Sequence[int]) -> str:
-        return self.decode(ids[:-1] if ids and ids[-1] in self.stop_ids else ids)
+    def completion_text(self, ids: Sequence[int], *, special: bool = False) -> str:
+        return self.decode(ids[:-1] if ids and ids[-1] in self.stop_ids else ids, special=special)
 
     def check_lengths(self, examples: Iterable[Example], style: Style, new_tokens: int, who: str) -> None:
         """Refuse prompts that leave no room for `new_tokens`."""
@@ -105,6 +203,8 @@ class Chat:
 
     def check_style(self, style: Style) -> None:
         template = "" if style.raw_text else str(self.tokenizer.chat_template or "")
+        both = style.tools and "tools" in style.template_args
+        require(not both, "Tools are given twice, as tools and in chat_template_args. Remove the latter.")
         for name in style.template_args:
             require(name in template, f"chat_template_args has {name!r}, which the model's chat template does not use.")
 

@@ -2,15 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from tutelage.errors import require
 from tutelage.model.chat import Chat, Style
 from tutelage.model.policy import Policy
 from tutelage.rollout.options import BatchOptions
+from tutelage.rollout.tools import Tool
+from tutelage.rollout.turns import Episode, World, game_seed
 from tutelage.rollout.types import Group, Rollout
 from tutelage.sampling.sampler import Request, Sample, Sampler, Seed
 from tutelage.tasks.task import Task
-from tutelage.tasks.types import Attempt, Example
+from tutelage.tasks.types import Attempt, Example, Message
 
 
 @dataclass(frozen=True)
@@ -22,11 +25,17 @@ class Setup:
     options: BatchOptions
     may_be_stale: bool = True
     """Whether a batch can be trained on after the weights that sampled it have changed."""
+    steps: int = 0
+    """The length of the run, for rewards that follow a schedule."""
+
+    @cached_property
+    def tools(self) -> dict[str, Tool]:
+        return {name: Tool(name, function) for name, function in self.task.tools.items()}
 
     @property
     def style(self) -> Style:
-        options = self.task.options
-        return Style(options.system_prompt, options.raw_text, options.chat_template_args or {})
+        options, schemas = self.task.options, tuple(tool.schema for tool in self.tools.values())
+        return Style(options.system_prompt, options.raw_text, options.chat_template_args or {}, schemas)
 
     def check(self) -> None:
         self.chat.check_style(self.style)
@@ -36,6 +45,13 @@ class Setup:
             "The prompts are lists of messages, but the model has no chat template. Use text prompts or a chat model.",
         )
         self.chat.check_lengths(examples, self.style, self.options.max_new_tokens, "model")
+        if self.tools or self.task.environment:
+            between = len(self.chat.bridge([{"role": "user", "content": "a"}], self.style, stopped=True))
+            require(
+                self.task.options.max_turns == 1 or between + 2 <= self.options.max_new_tokens,
+                f"max_new_tokens={self.options.max_new_tokens} leaves no room for a second turn: it counts all turns "
+                f"and what lies between them, which is {between} tokens or more each time. Raise it.",
+            )
 
 
 @dataclass(frozen=True)
@@ -44,45 +60,119 @@ class Job:
 
     example: Example
     seeds: Sequence[Seed | None]
+    prompt_ids: list[int] | None = None
+    """What the model reads in place of the example's prompt, such as the prompt with a hint."""
 
 
 class Collector:
+    """Samples turn after turn. Each turn's ids are appended to the completion, so none is ever tokenised again."""
+
     def __init__(self, setup: Setup, policy: Policy, sampler: Sampler) -> None:
         self._setup, self._policy, self._sampler = setup, policy, sampler
+        self._chat, self._style, self._world = setup.chat, setup.style, World(setup.task, setup.tools)
 
-    def collect(self, jobs: Sequence[Job]) -> list[Group]:
-        setup = self._setup
-        prompts = [setup.chat.encode(job.example.prompt, setup.style) for job in jobs]
-        for job, prompt in zip(jobs, prompts, strict=True):
-            require(prompt, f"The prompt ({job.example.where}) has no tokens.")
-        limit = setup.options.max_new_tokens
-        samples = self._sampler.sample([Request(p, job.seeds, limit) for p, job in zip(prompts, jobs, strict=True)])
-        groups = [
-            [self._rollout(job.example, prompt, sample) for sample in group]
-            for job, prompt, group in zip(jobs, prompts, samples, strict=True)
+    def collect(self, jobs: Sequence[Job], *, step: int = 0) -> list[Group]:
+        """`step` is what rewards written for TRL see as `trainer_state.global_step`."""
+        groups = [self._episodes(job) for job in jobs]
+        episodes = [episode for group in groups for episode in group]
+        try:
+            self._world.open(episodes)
+            live, turn = self._round([group for group in groups if group], 0), 1
+            while live:
+                live, turn = self._round([[episode] for episode in live], turn), turn + 1
+            if self._setup.task.reward_names:
+                self._score(episodes, step)
+        finally:
+            self._world.close(episodes)
+        return [[episode.rollout for episode in group] for group in groups]
+
+    def _episodes(self, job: Job) -> list[Episode]:
+        example, options = job.example, self._setup.options
+        prompt = job.prompt_ids or self._chat.encode(example.prompt, self._style)
+        require(prompt, f"The prompt ({example.where}) has no tokens.")
+        room = min(options.max_new_tokens, (self._chat.context or 2**62) - len(prompt))
+        require(room > 0, f"The prompt ({example.where}) fills the model's whole context. Shorten it.")
+        rollouts = [
+            Rollout(
+                example=example,
+                prompt_ids=prompt,
+                completion_ids=[],
+                logprobs=[],
+                messages=self._style.messages(example.prompt),
+                candidates=[] if options.top_k or options.top_p < 1 else None,
+                version=self._policy.version,
+            )
+            for _ in job.seeds
         ]
-        if setup.task.reward_names:
-            self._score([rollout for group in groups for rollout in group])
-        return groups
+        shared = game_seed(job.seeds)
+        return [Episode(rollout, seed, shared, room) for rollout, seed in zip(rollouts, job.seeds, strict=True)]
 
-    def _rollout(self, example: Example, prompt: list[int], sample: Sample) -> Rollout:
-        setup = self._setup
-        text = setup.chat.completion_text(sample.ids)
-        return Rollout(
-            example=example,
-            prompt_ids=prompt,
-            completion_ids=sample.ids,
-            logprobs=sample.logprobs,
-            completion=text,
-            truncated=sample.truncated,
-            messages=[*setup.style.messages(example.prompt), {"role": "assistant", "content": text}],
-            candidates=sample.candidates if setup.options.top_k or setup.options.top_p < 1 else None,
-            entropy=sum(sample.entropies),
-            version=self._policy.version,
-        )
+    def _round(self, groups: list[list[Episode]], turn: int) -> list[Episode]:
+        """One turn of every episode, and the answers to it. Returns those that go on. A group's past is the same."""
+        requests = [
+            Request(
+                group[0].rollout.prompt_ids + group[0].rollout.completion_ids,
+                [(*e.seed, turn) if turn and e.seed is not None else e.seed for e in group],
+                group[0].room,
+            )
+            for group in groups
+        ]
+        for group, samples in zip(groups, self._sampler.sample(requests), strict=True):
+            for episode, sample in zip(group, samples, strict=True):
+                self._add_turn(episode, sample)
+        whole = [episode for group in groups for episode in group if not episode.rollout.truncated]
+        last = turn + 1 == self._setup.task.options.max_turns
+        # The environment hears the last turn too, since that move may win the game. A last tool call could tell nobody.
+        self._world.answer([episode for episode in whole if not (last and episode.calls)])
+        going = [episode for episode in whole if episode.calls or episode.answers]
+        for episode in going:
+            episode.rollout.truncated = last or not self._add_answers(episode)
+        return [episode for episode in going if not episode.rollout.truncated]
 
-    def _score(self, rollouts: list[Rollout]) -> None:
-        attempts = [Attempt(r.example, r.completion, r.messages, r.completion_ids) for r in rollouts]
-        for rollout, verdict in zip(rollouts, self._setup.task.score(attempts), strict=True):
+    def _add_turn(self, episode: Episode, sample: Sample) -> None:
+        rollout = episode.rollout
+        if len(sample.candidates) != len(sample.ids):  # A server does not tell.
+            rollout.candidates = None
+        _extend(episode, sample, own=True)
+        rollout.completion, rollout.truncated = self._chat.completion_text(sample.ids), sample.truncated
+        episode.calls, episode.answers = [] if sample.truncated else self._chat.tool_calls(sample.ids, self._style), []
+        message: Message = {"role": "assistant", "content": rollout.completion}
+        if readable := [call for call in episode.calls if not call.fault]:
+            functions = ({"name": call.name, "arguments": call.arguments} for call in readable)
+            message["tool_calls"] = [{"type": "function", "function": function} for function in functions]
+        rollout.messages.append(message)
+        rollout.replies.append(message)
+
+    def _add_answers(self, episode: Episode) -> bool:
+        """Adds nothing if the model would have no room left to reply."""
+        rollout = episode.rollout
+        ids = self._chat.bridge(episode.answers, self._style, stopped=rollout.completion_ids[-1] in self._chat.stop_ids)
+        if len(ids) >= episode.room:
+            return False
+        rollout.mask = rollout.mask or [True] * len(rollout.completion_ids)
+        _extend(episode, Sample(ids, [0.0] * len(ids), [1] * len(ids)), own=False)
+        rollout.messages += episode.answers
+        rollout.replies += episode.answers
+        return True
+
+    def _score(self, episodes: list[Episode], step: int) -> None:
+        task = self._setup.task
+        for episode in episodes:
+            episode.rollout.rewards = dict.fromkeys(task.reward_names)
+        played = [(e.rollout, e.environment) for e in episodes if not e.rollout.timeouts]
+        attempts = [Attempt(r.example, r.completion, r.messages, r.completion_ids, r.replies, e) for r, e in played]
+        for (rollout, _), verdict in zip(played, task.score(attempts, step=step, steps=self._setup.steps), strict=True):
             rollout.reward, rollout.feedback = verdict.reward, verdict.feedback
             rollout.rewards, rollout.timeouts = verdict.parts, verdict.timeouts
+
+
+def _extend(episode: Episode, tokens: Sample, *, own: bool) -> None:
+    rollout = episode.rollout
+    rollout.completion_ids += tokens.ids
+    rollout.logprobs += tokens.logprobs
+    rollout.entropy += sum(tokens.entropies)
+    if rollout.candidates is not None:
+        rollout.candidates += tokens.candidates
+    if rollout.mask is not None:
+        rollout.mask += [own] * len(tokens.ids)
+    episode.room -= len(tokens.ids)

@@ -19,13 +19,20 @@ class Rollout:
     logprobs: list[float]
     """Of each completion token, under the distribution that it was drawn from."""
     completion: str = ""
+    """The text of the last turn."""
     truncated: bool = False
+    """Cut off by max_new_tokens or max_turns."""
     reward: float | None = None
     feedback: str | None = None
     rewards: dict[str, float | None] = field(default_factory=dict)
     """Each reward's own value, by name."""
     timeouts: int = 0
     messages: list[Message] = field(default_factory=list)
+    replies: list[Message] = field(default_factory=list)
+    """The part of `messages` that follows the prompt: the model's turns and the answers to them."""
+    tool_calls: int = 0
+    tool_errors: int = 0
+    """Calls that were malformed, raised or ran out of time."""
     mask: list[bool] | None = None
     """Which completion tokens the model wrote itself, if not all. Only those are trained on."""
     candidates: list[int] | None = None
@@ -48,6 +55,10 @@ class Rollout:
     def length(self) -> int:
         """The number of tokens that the model wrote."""
         return len(self.completion_ids) if self.mask is None else sum(self.mask)
+
+    @property
+    def turns(self) -> int:
+        return sum(message["role"] == "assistant" for message in self.replies)
 
     @property
     def trace(self) -> Trace:

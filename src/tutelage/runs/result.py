@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,11 +17,17 @@ class Comparison:
     after: float | None = None
     change: float | None = None
     interval: tuple[float, float] | None = None
-    """Student's 95% interval for the change, from the prompts' own differences."""
+    """The 95% interval for the change, from the prompts' own differences."""
     prompts: int = 0
 
     @classmethod
     def of(cls, before: Sequence[float | None], after: Sequence[float | None]) -> Self:
+        """Student's interval, with a little added to the sum of squares where rewards come in steps.
+
+        Right-or-wrong rewards on few prompts often show no difference at all, or the same one every time, and the plain
+        interval then shrinks to a point. The addition, 1.5 squared steps, stands for differences that were possible but
+        not seen; its size comes from simulation. It fades with more prompts or finer rewards.
+        """
         from scipy.special import stdtrit
 
         pairs = [(a, b) for a, b in zip(before, after, strict=True) if a is not None and b is not None]
@@ -28,7 +35,10 @@ class Comparison:
             return cls(prompts=len(pairs))
         differences = [b - a for a, b in pairs]
         change = statistics.fmean(differences)
-        margin = float(stdtrit(len(pairs) - 1, 0.975)) * statistics.stdev(differences) / math.sqrt(len(pairs))
+        values = [value for pair in pairs for value in pair]
+        step = _step([0.0, *differences]) or _step(values) or float(values[0] in (0, 1))
+        variance = statistics.variance(differences) + 1.5 * step**2 / (len(pairs) - 1)
+        margin = float(stdtrit(len(pairs) - 1, 0.975)) * math.sqrt(variance / len(pairs))
         first, second = (statistics.fmean(side) for side in zip(*pairs, strict=True))
         return cls(first, second, change, (change - margin, change + margin), len(pairs))
 
@@ -40,6 +50,12 @@ class Comparison:
             f"before {self.before:.3f}   after {self.after:.3f}   "
             f"change {self.change:+.3f} (95% interval {low:+.3f} to {high:+.3f})"
         )
+
+
+def _step(values: Sequence[float]) -> float:
+    """The smallest gap between the values that rounding does not explain, or 0."""
+    noise = 1e-9 * max(map(abs, values))
+    return min((b - a for a, b in pairwise(sorted(values)) if b - a > noise), default=0.0)
 
 
 @dataclass(frozen=True, kw_only=True)

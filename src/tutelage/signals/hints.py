@@ -22,9 +22,6 @@ class Hinter:
     def __init__(self, options: SDPOOptions, setup: Setup) -> None:
         self._options, self._chat, self._style = options, setup.chat, setup.style
         self._judge = options.success_reward or next(iter(setup.task.reward_names), "total")
-        added = self._chat.tokenizer.added_tokens_decoder.values()
-        specials = sorted((token.content for token in added if token.special and len(token.content) > 1), key=len)
-        self._specials = re.compile("|".join(map(re.escape, reversed(specials))) or "(?!)")
 
     def hints(self, rollout: Rollout, group: Group) -> dict[str, str]:
         """The texts to show, by source."""
@@ -41,7 +38,7 @@ class Hinter:
     def prompt(self, rollout: Rollout, hints: dict[str, str]) -> list[int] | None:
         """The teacher's prompt, with the hints shortened until it fits the model; None if even a scrap would not."""
         room = (self._chat.context or 2**62) - len(rollout.completion_ids)
-        tokens = {source: self._chat.tokenize(self._defused(text)) for source, text in hints.items()}
+        tokens = {source: self._chat.tokenize(self._chat.defused(text)) for source, text in hints.items()}
         allowed = min(self._options.max_hint_tokens, sum(map(len, tokens.values())))
         while allowed >= len(hints):
             shares = _fair_shares({source: len(ids) for source, ids in tokens.items()}, allowed)
@@ -57,16 +54,17 @@ class Hinter:
         return value is not None and value >= self._options.success_threshold
 
     def _answer(self, rollout: Rollout) -> str:
-        return without_thinking(rollout.completion) if self._options.strip_thinking else rollout.completion
-
-    def _defused(self, text: str) -> str:
-        """A hint that spells out a control token must not end the teacher's turn."""
-        return self._specials.sub(lambda match: f"{match[0][0]} {match[0][1:]}", text)
+        """Of several turns all are shown, since the way to the answer is what there is to learn."""
+        shown = without_thinking if self._options.strip_thinking else str
+        if rollout.turns < 2:
+            return shown(rollout.completion)
+        turns = ((message["role"], message["content"]) for message in rollout.replies)
+        return "\n".join(f"{role}: {shown(text) if role == 'assistant' else text}" for role, text in turns)
 
     def _shortened(self, text: str, ids: list[int], length: int) -> str:
         """A verdict tends to come first and an answer last, so the middle goes."""
         if length >= len(ids):
-            return self._defused(text)
+            return self._chat.defused(text)
         start, end = self._chat.decode(ids[: length // 2]), self._chat.decode(ids[len(ids) - (length + 1) // 2 :])
         return f"{start} ... {end}"
 

@@ -20,7 +20,7 @@ JsonObject = Annotated[
     ),
 ]
 
-FREE_ON_RESUME = frozenset({"eval_data", "judge_url", "reward_concurrency", "unsafe_no_sandbox"})
+FREE_ON_RESUME = frozenset({"eval_data", "judge_url", "reward_concurrency", "tool_concurrency", "unsafe_no_sandbox"})
 """The keys of `Task.describe()` that cannot change the result. The fingerprint covers what `eval_data` holds."""
 
 
@@ -72,13 +72,31 @@ class TaskOptions(Options):
     """Megabytes of memory for each process of the code reward."""
     unsafe_no_sandbox: bool = False
     """Let the code reward run the model's code without bubblewrap, with all your permissions."""
+    tools: tuple[str, ...] = ()
+    """Typed functions that the model may call, each as file.py:function."""
+    environment: str | None = None
+    """A class that answers the model's turns, such as a game, as file.py:Class."""
+    max_turns: int = 8
+    """Turns of the model in one rollout. All of them, and the answers between them, share max_new_tokens."""
+    tool_timeout: float = 30.0
+    """Seconds for one call of a tool or of the environment."""
+    tool_concurrency: int = 16
+    """Rollouts whose tools or environments may run at once; 1 for code that is not thread-safe."""
+    max_tool_output: int = 4000
+    """Characters of a tool's result that the model sees. A longer one loses its middle."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._at_least(0, "holdout")
         self._at_least(1, "reward_concurrency")
         self._at_least(64, "code_memory_mb")
-        self._positive("reward_timeout", "code_timeout")
+        self._positive("reward_timeout", "code_timeout", "max_turns", "tool_timeout", "tool_concurrency")
+        self._positive("max_tool_output")
+        if not self.tools:
+            self._unused("without tools", "max_tool_output")
+        if not self.tools and not self.environment:
+            self._unused("without tools or an environment", "max_turns", "tool_timeout", "tool_concurrency")
+        require(not self.tools or self.max_turns > 1, "With max_turns=1 no tool would ever be called. Raise it.")
         require(self.holdout != 1, "holdout=1 gives no interval. Use 2 or more, or 0 to switch evaluation off.")
         for name, value in vars(self).items():
             require(value != "", f"{name} is empty. Give it a value or leave it out.")

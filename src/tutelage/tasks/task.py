@@ -12,6 +12,7 @@ from tutelage.tasks.data.holdout import fingerprint, split_examples
 from tutelage.tasks.data.prompts import make_examples
 from tutelage.tasks.data.sources import is_named_dataset, load
 from tutelage.tasks.data.table import Table
+from tutelage.tasks.environment import Factory, name_of, resolve_tools
 from tutelage.tasks.options import TaskOptions
 from tutelage.tasks.rewards.resolve import resolve, schema_text
 from tutelage.tasks.types import Attempt, Example, Score, Verdict
@@ -22,7 +23,8 @@ class Task:
 
     `data` is a JSONL, JSON, CSV, TSV or Parquet file, a dataset or its name, or an iterable of rows. `reward` is a
     function, a built-in name, "file.py:function", a list of these, or a dict of them with their weights. `options` are
-    those of `TaskOptions`; `eval_data` may be anything that `data` may. Mistakes in any of them are refused here.
+    those of `TaskOptions`; `eval_data` may be anything that `data` may, `tools` may hold functions, and
+    `environment` may be a class (see `Environment`). Mistakes in any of them are refused before any weights load.
     """
 
     def __init__(self, data: Any, reward: Any = None, **options: Any) -> None:
@@ -31,8 +33,13 @@ class Task:
             options["eval_data"] = str(eval_data) if isinstance(eval_data, str | os.PathLike) else "(rows in memory)"
         if isinstance(schema := options.get("schema"), dict | os.PathLike):
             options["schema"] = json.dumps(schema) if isinstance(schema, dict) else str(schema)
+        tools, environment = options.get("tools") or (), options.get("environment")
+        tools = tools if isinstance(tools, list | tuple) else [tools]
+        options |= {"tools": [name_of(tool) for tool in tools], "environment": environment and name_of(environment)}
         self.options = TaskOptions.from_dict(options)
-        self._rewards = resolve(reward, self.options)
+        self.environment = None if environment is None else Factory(environment)
+        self.tools = resolve_tools(tools, self.environment)
+        self._rewards = resolve(reward, self.options, bool(self.environment and self.environment.gives_reward))
         self._schema = schema_text(self.options)
         self.reward_names = [reward.name for reward in self._rewards]
 
@@ -43,6 +50,8 @@ class Task:
         self.columns = list(table.columns)
         for one in self._rewards:
             one.bind(self.columns, examples + (evaluated or []), self.options)
+        if self.environment:
+            self.environment.bind(self.columns, examples + (evaluated or []))
 
         train, heldout, notes = split_examples(examples, self.options.holdout, evaluated)
         self.train: Sequence[Example] = train

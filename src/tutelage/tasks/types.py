@@ -37,6 +37,9 @@ class Attempt:
     messages: list[Message]
     """The whole conversation, the completion included."""
     completion_ids: Sequence[int] = ()
+    replies: Sequence[Message] = ()
+    """The part of `messages` that follows the prompt."""
+    environment: Any = None
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import asyncio
 import contextlib
 import ctypes
 import functools
+import inspect
 import signal
 import threading
 import time
@@ -254,3 +255,21 @@ async def _awaited(call: Call, limit: float) -> Outcome:
 
 
 EVENT_LOOP = EventLoop()
+
+
+def run_calls(calls: Sequence[Call], limit: float, concurrency: int, threads: int | None = None) -> Outcomes:
+    """Run plain and async calls alike. `threads` limits the plain ones, if they differ from `concurrency`."""
+    outcomes = Threads(calls, limit, threads or concurrency).run() if calls else {}
+    # Calling an async function only makes a coroutine, so lambdas and wrappers around one work too.
+    unstarted = {index: outcome.value for index, outcome in outcomes.items() if inspect.isawaitable(outcome.value)}
+    if unstarted and all(outcome.error is None for outcome in outcomes.values()):
+        order = sorted(unstarted)
+
+        def start(index: int) -> Any:
+            return unstarted.pop(index) if index in unstarted else calls[index]()  # A new one for a second try.
+
+        awaited = EVENT_LOOP.run([functools.partial(start, index) for index in order], limit, concurrency)
+        outcomes |= {order[position]: outcome for position, outcome in awaited.items()}
+    for coroutine in filter(inspect.iscoroutine, unstarted.values()):
+        coroutine.close()
+    return outcomes

@@ -1,17 +1,14 @@
 """Turn what the user gave as `reward` into rewards."""
 
 import functools
-import hashlib
-import importlib.util
 import math
-import sys
-import traceback
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from tutelage.errors import UsageError, require
 from tutelage.tasks.extras import require_extra
+from tutelage.tasks.files import from_file
 from tutelage.tasks.options import TaskOptions
 from tutelage.tasks.rewards import answers
 from tutelage.tasks.rewards.isolated import Isolated
@@ -31,8 +28,13 @@ _BUILT_IN = {  # With the options that only they read.
 }
 
 
-def resolve(given: Any, options: TaskOptions) -> list[Reward]:
+def resolve(given: Any, options: TaskOptions, from_environment: bool = False) -> list[Reward]:
+    """The environment's own reward comes first, unless `given` names it to give it a place or a weight."""
     entries = _entries(given)
+    if any(source == "environment" for source, _ in entries):
+        require(from_environment, "The reward 'environment' needs an environment with a method reward(). Give one.")
+    elif from_environment:
+        entries.insert(0, ("environment", 1.0))
     for name, its_options in _BUILT_IN.items():
         if all(source != name for source, _ in entries):
             options._unused(f"without the {name} reward", *its_options)
@@ -71,10 +73,12 @@ def _entries(given: Any) -> list[tuple[Any, Any]]:
 
 
 def _reward(source: Any, options: TaskOptions) -> Reward:
+    if isinstance(source, str) and source == "environment":
+        return Reward(source, lambda environment: environment.reward())
     if isinstance(source, str) and source in _BUILT_IN:
         return _built_in(source, options)
     if isinstance(source, str) and ":" in source:
-        return Reward(source.rpartition(":")[2], _from_file(source))
+        return Reward(source.rpartition(":")[2], from_file(source, "reward"))
     require(
         callable(source),
         f"There is no reward {source!r}. Give a function, file.py:function, or one of: {', '.join(_BUILT_IN)}.",
@@ -129,30 +133,3 @@ def schema_text(options: TaskOptions) -> str | None:
         return Path(options.schema).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise UsageError(f"schema must be a JSON object or a UTF-8 file that holds one: {error}") from None
-
-
-def _from_file(source: str) -> Callable[..., Any]:
-    file, _, name = source.rpartition(":")
-    path = Path(file).expanduser().resolve()
-    require(path.suffix == ".py" and path.is_file(), f"There is no Python file {file} for the reward {source}.")
-    # Named for its place and content: several rewards from one file share its state, and an edited file is read anew.
-    key = "tutelage_reward_" + hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:12]
-    if key not in sys.modules:
-        spec = importlib.util.spec_from_file_location(key, path)
-        assert spec
-        module = sys.modules[key] = importlib.util.module_from_spec(spec)
-        if str(path.parent) not in sys.path:
-            sys.path.append(str(path.parent))  # For its neighbours; last, so that they hide no library.
-        try:
-            exec(compile(path.read_bytes(), path, "exec"), vars(module))
-        except (Exception, SystemExit) as error:
-            del sys.modules[key]
-            lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
-            line = lines[-1] if lines else getattr(error, "lineno", 1)
-            raise UsageError(f"{file}, line {line}: importing it raised {type(error).__name__}: {error}") from error
-    found: dict[str, Callable[..., Any]] = {
-        known: value for known, value in vars(sys.modules[key]).items() if callable(value)
-    }
-    own = [known for known, value in found.items() if getattr(value, "__module__", None) == key]
-    require(name in found, f"{file} has no function {name!r}. It defines: {', '.join(own) or 'none'}.")
-    return found[name]

@@ -15,7 +15,7 @@ from typing import Any
 from tutelage.errors import RewardError, UsageError
 from tutelage.tasks.data.table import cell, find_column, listing
 from tutelage.tasks.options import TaskOptions
-from tutelage.tasks.rewards.calls import EVENT_LOOP, TIMED_OUT, Call, Outcomes, Threads
+from tutelage.tasks.rewards.calls import TIMED_OUT, Call, Outcomes, Threads, run_calls
 from tutelage.tasks.types import Attempt, Example, Score
 
 COLUMN_OPTIONS = {"answer": "answer_column", "tests": "tests_column", "setup": "setup_column"}
@@ -31,7 +31,7 @@ _RESERVED_BATCHED: dict[str, Callable[[Attempt], Any]] = {
     "completions": lambda attempt: (
         attempt.completion
         if isinstance(attempt.example.prompt, str)
-        else [{"role": "assistant", "content": attempt.completion}]
+        else list(attempt.replies) or [{"role": "assistant", "content": attempt.completion}]
     ),
     "completion_ids": _RESERVED["completion_ids"],
 }
@@ -68,6 +68,8 @@ class Reward:
     def bind(self, columns: Sequence[str], examples: Sequence[Example], options: TaskOptions) -> None:
         """Decide where each argument comes from, and refuse data that cannot supply it."""
         reserved = _RESERVED_BATCHED if self._batched else _RESERVED
+        if options.environment:
+            reserved = reserved | {"environments" if self._batched else "environment": lambda a: a.environment}
         chosen = {name: column for name, option in COLUMN_OPTIONS.items() if (column := getattr(options, option))}
         offered = [*reserved, *chosen, *columns, *([] if self._batched else ["prompt"])] if self._takes_any else []
         for name in dict.fromkeys([*self._parameters, *offered]):
@@ -146,19 +148,8 @@ class Reward:
         if self.keeps_time:
             outcomes = Threads(calls, None, concurrency or min(8, os.cpu_count() or 1)).run()
         else:
-            outcomes = Threads(calls, limit, concurrency or (1 if _uses_signals(self.function) else 16)).run()
-        # Calling an async function only makes a coroutine, so lambdas and wrappers around one work too.
-        unstarted = {index: outcome.value for index, outcome in outcomes.items() if inspect.isawaitable(outcome.value)}
-        if unstarted and all(outcome.error is None for outcome in outcomes.values()):
-            order = sorted(unstarted)
-
-            def start(index: int) -> Any:
-                return unstarted.pop(index) if index in unstarted else calls[index]()  # A new one for a second try.
-
-            awaited = EVENT_LOOP.run([functools.partial(start, index) for index in order], limit, concurrency or 16)
-            outcomes |= {order[position]: outcome for position, outcome in awaited.items()}
-        for coroutine in filter(inspect.iscoroutine, unstarted.values()):
-            coroutine.close()
+            threads = concurrency or (1 if _uses_signals(self.function) else 16)
+            outcomes = run_calls(calls, limit, concurrency or 16, threads)
         for index in sorted(outcomes):
             if (error := outcomes[index].error) is not None:
                 advice = " (signals need reward_concurrency=1 and the main thread)" * ("signal" in str(error))

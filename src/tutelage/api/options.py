@@ -1,0 +1,64 @@
+"""The options of `check` and `evaluate`."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from tutelage.errors import require
+from tutelage.model.options import ModelOptions, Precision
+from tutelage.options import Options
+from tutelage.sampling.options import SamplingOptions
+
+LOADING = ("device", "precision", "quantize", "micro_batch_tokens", "cache_tokens", "seed")
+"""Those of an evaluation's options that are also a `Policy`'s."""
+
+
+@dataclass(kw_only=True)
+class CheckOptions(Options):
+    batches: int = 2
+    """Batches to try, or as many as the run has if that is fewer."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._positive("batches")
+
+
+@dataclass(kw_only=True)
+class EvaluationOptions(SamplingOptions):
+    eval_samples: int = 4
+    """Samples for each prompt, besides the greedy one."""
+    pass_at: tuple[int, ...] = ()
+    """The values of k for pass@k; by default 1 and eval_samples."""
+    success_threshold: float = 1.0
+    """The least reward that counts as a pass."""
+    success_reward: str | None = None
+    """The name of the reward that decides a pass, or 'total' for the weighted sum; by default the first."""
+    seed: int = 0
+    """Seeds the samples. All models get the same random numbers, which are those of a run's own evaluation."""
+    device: str = "auto"
+    """cpu, mps, cuda or cuda:N; auto takes an accelerator if there is one."""
+    precision: Precision = "auto"
+    """Type of the matrix products; auto is bfloat16 on GPUs that have it."""
+    quantize: Literal["4bit", "8bit"] | None = None
+    """Load the models quantised, with bitsandbytes."""
+    micro_batch_tokens: int | None = None
+    """Prompt tokens in one pass; changes memory, not the result."""
+    cache_tokens: int | None = None
+    """Tokens that the sampler's cache may hold."""
+    quiet: bool = False
+    """Show no progress; warnings still appear."""
+
+    def __post_init__(self) -> None:
+        if isinstance(given := self.pass_at, int | list | range):
+            self.pass_at = (given,) if isinstance(given, int) else tuple(given)
+        super().__post_init__()
+        ModelOptions(**{name: getattr(self, name) for name in LOADING})
+        self._positive("eval_samples")
+        require(math.isfinite(self.success_threshold), "success_threshold must be finite.")
+        self.pass_at = tuple(sorted(set(self.pass_at or (1, self.eval_samples))))
+        require(self.pass_at[0] > 0, f"pass_at must be 1 or more, not {self.pass_at[0]}.")
+        require(
+            self.pass_at[-1] <= self.eval_samples,
+            f"pass@{self.pass_at[-1]} needs that many samples of each prompt, and there are {self.eval_samples}. "
+            "Raise eval_samples (--eval-samples).",
+        )

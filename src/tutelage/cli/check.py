@@ -1,0 +1,22 @@
+"""`tutelage check`."""
+
+from dataclasses import dataclass
+
+import tutelage
+from tutelage.api.options import CheckOptions
+from tutelage.cli.train import read_job
+from tutelage.runs.files import to_json
+
+
+@dataclass(kw_only=True)
+class Flags(CheckOptions):
+    json: bool = False
+    """Print the findings and figures as JSON."""
+
+
+def main(argv: list[str]) -> None:
+    about = "Try a few batches of a run and say whether it can learn. Takes train's flags, and writes nothing."
+    job = read_job(argv, "tutelage check", about, Flags)
+    flags = Flags(**job.own)
+    outcome = tutelage.check(job.model, job.task, job.signals, batches=flags.batches, **job.options)
+    print(to_json(outcome.summary(), indent=2) if flags.json else outcome)
