@@ -7,6 +7,8 @@ from tutelage.errors import RewardError, ServerError, UsageError
 from tutelage.tasks.types import Score
 
 if TYPE_CHECKING:
+    from tutelage.api.check import check
+    from tutelage.api.evaluate import evaluate
     from tutelage.api.export import export
     from tutelage.api.train import train
     from tutelage.model.policy import Policy
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
     from tutelage.signals.opd import OPD
     from tutelage.signals.sdpo import SDPO
     from tutelage.signals.tokens import Tokens
+    from tutelage.tasks.environment import Environment
     from tutelage.tasks.task import Task
     from tutelage.training.trainer import Trainer
 
@@ -25,6 +28,7 @@ __all__ = [
     "OPD",
     "SDPO",
     "Batch",
+    "Environment",
     "Policy",
     "RewardError",
     "Rollout",
@@ -38,6 +42,8 @@ __all__ = [
     "Trainer",
     "Update",
     "UsageError",
+    "check",
+    "evaluate",
     "export",
     "train",
 ]
@@ -45,6 +51,7 @@ __all__ = [
 # Imported on first use: torch takes seconds to load, and several commands do not need it.
 _MODULES = {
     "Batch": "rollout.types",
+    "Environment": "tasks.environment",
     "GRPO": "signals.grpo",
     "OPD": "signals.opd",
     "SDPO": "signals.sdpo",
@@ -57,6 +64,8 @@ _MODULES = {
     "Tokens": "signals.tokens",
     "Trainer": "training.trainer",
     "Update": "signals.base",
+    "check": "api.check",
+    "evaluate": "api.evaluate",
     "export": "api.export",
     "train": "api.train",
 }
