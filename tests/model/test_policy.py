@@ -71,7 +71,7 @@ def test_bfloat16_compute_keeps_float32_weights_that_take_small_steps():
     weight = trainer.policy.model.model.norm.weight
     for _ in range(1000):
         weight.grad = torch.ones_like(weight)
-        trainer.optimizer.step(1e-5)
+        trainer.engine.step(1e-5)
     assert weight[0].item() == pytest.approx(0.99, abs=1e-4)
 
 

@@ -117,10 +117,10 @@ class _Trial:
         comparisons, alone = {}, {}
         for name, some in probes.items():
             self._display.say(f"Comparing with and without {name.upper()}'s teacher")
-            alone[name] = _rewards(self._trainer.collector, [probe.job for probe in some])
+            alone[name] = _rewards(self._trainer.source.collector, [probe.job for probe in some])
             if isinstance(signals[name], SDPO):
                 hinted = [replace(probe.job, prompt_ids=probe.hint_prompt) for probe in some]
-                comparisons[name] = Comparison.of(alone[name], _rewards(self._trainer.collector, hinted))
+                comparisons[name] = Comparison.of(alone[name], _rewards(self._trainer.source.collector, hinted))
         loading = self._trainer.policy.options
         del self._trainer
         for name, some in probes.items():

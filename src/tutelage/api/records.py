@@ -6,6 +6,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from tutelage.model.policy import Policy
+from tutelage.signals import options as signal_options
 from tutelage.tasks import options as task_options
 from tutelage.tasks.task import Task
 from tutelage.training.options import RunOptions
@@ -20,7 +21,9 @@ from tutelage.training.metrics import mean
 from tutelage.training.trainer import Trainer
 
 
-FREE_ON_RESUME = task_options.FREE_ON_RESUME | {
+FREE_ON_RESUME = {
+    *task_options.FREE_ON_RESUME,
+    *signal_options.FREE_ON_RESUME,
     *("steps", "save_every", "keep_checkpoints", "eval_every", "trackers", "quiet"),
     *("device", "engine", "lockstep", "activation_checkpointing", "micro_batch_tokens", "cache_tokens"),
     *("sampler_url", "sampler_folder", "sampler_sleep", "sampler_max_gap"),

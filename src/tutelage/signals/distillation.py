@@ -31,9 +31,9 @@ def distil(options: DistillationOptions, tokens: Tokens) -> Tensor:
 
 
 def importance(options: DistillationOptions, tokens: Tokens) -> Tensor:
-    """sg(min(r, importance_clip)), which is 1 until the weights change."""
+    """sg(min(r, importance_clip)), which is 1 until the weights change, times the correction for a served sampler."""
     r = ratio(tokens.log_ratio.detach())
-    return r if options.importance_clip is None else r.clamp(max=options.importance_clip)
+    return tokens.sampler_weight * (r if options.importance_clip is None else r.clamp(max=options.importance_clip))
 
 
 def _outcomes(options: DistillationOptions, tokens: Tokens) -> tuple[Tensor, Tensor]:
