@@ -50,7 +50,9 @@ def own(rollout):
 def aggregate(losses, kind, max_new_tokens):
     if kind == "sequence":
         return sum(loss.mean() for loss in losses) / len(losses)
-    return sum(loss.sum() for loss in losses) / (sum(map(len, losses)) if kind == "token" else len(losses) * max_new_tokens)
+    return sum(loss.sum() for loss in losses) / (
+        sum(map(len, losses)) if kind == "token" else len(losses) * max_new_tokens
+    )
 
 
 def advantages(groups, scale):
@@ -58,7 +60,9 @@ def advantages(groups, scale):
     result = {}
     for group in groups:
         rewards = [r.reward for r in group if r.reward is not None]
-        divisor = {"group": np.std(rewards, ddof=1) + 1e-4, "batch": np.std(everything, ddof=1) + 1e-4, "none": 1}[scale]
+        divisor = {"group": np.std(rewards, ddof=1) + 1e-4, "batch": np.std(everything, ddof=1) + 1e-4, "none": 1}[
+            scale
+        ]
         result |= {r: 0.0 if r.reward is None else (r.reward - np.mean(rewards)) / divisor for r in group}
     return result
 

@@ -15,9 +15,7 @@ STOPS = list(range(2, 14))
 SPECIALS = ["<unk>", "<s>", "</s>", *(f"<stop{index}>" for index in STOPS[1:])]
 TOKENS = [*SPECIALS, *string.ascii_letters, *string.digits, *string.punctuation, " ", "\n"]
 VOCABULARY = len(TOKENS)
-TEMPLATE = (
-    "<s>{% for m in messages %}{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
-)
+TEMPLATE = "<s>{% for m in messages %}{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
 
 BASE = {
     "vocab_size": 128,
@@ -72,7 +70,9 @@ def tokenizer(template=TEMPLATE, tokens=TOKENS, merges=()):
 def model(architecture="llama", seed=0, **config):
     settings = BASE | ARCHITECTURES.get(architecture, {}) | config
     torch.manual_seed(seed)
-    built = AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **settings), attn_implementation="eager")
+    built = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(architecture, **settings), attn_implementation="eager"
+    )
     built.generation_config.eos_token_id = STOPS
     return built.eval()
 

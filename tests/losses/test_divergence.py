@@ -15,7 +15,9 @@ def test_generalised_jsd(alpha, expected):
 
 @pytest.mark.parametrize(("alpha", "expected"), [(0, 0.607972), (0.25, 0.105798), (0.5, 0.135896), (1, 0.545128)])
 def test_four_outcomes(alpha, expected):
-    assert divergence(log(0.5, 0.3, 0.15, 0.05), log(0.2, 0.1, 0.6, 0.1), alpha).item() == pytest.approx(expected, abs=1e-5)
+    assert divergence(log(0.5, 0.3, 0.15, 0.05), log(0.2, 0.1, 0.6, 0.1), alpha).item() == pytest.approx(
+        expected, abs=1e-5
+    )
 
 
 @pytest.mark.parametrize(
@@ -56,6 +58,8 @@ def test_the_sampled_token_is_unbiased_in_value_and_gradient(alpha):
 def test_extreme_probabilities_stay_finite(alpha):
     student = torch.tensor([[0.0, -200.0, -1e20]], requires_grad=True)
     teacher = torch.tensor([[-200.0, 0.0, -1e20]])
-    value = divergence(student, teacher, alpha).sum() + sampled_divergence(teacher - student, student, alpha)[0, :2].sum()
+    value = (
+        divergence(student, teacher, alpha).sum() + sampled_divergence(teacher - student, student, alpha)[0, :2].sum()
+    )
     value.backward()
     assert value.isfinite() and student.grad.isfinite().all()

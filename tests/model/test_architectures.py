@@ -73,4 +73,6 @@ def test_activation_checkpointing_recomputes_layers_and_keeps_the_gradient(archi
         trainer.backward(batch)
     assert with_checkpointing == 2 * (len(calls) - with_checkpointing)
     trainer.policy.network.checkpointed = layers
-    plain.assert_matches(trainer, batch, lambda: plain.grpo(GRPO(), trainer.policy.model, batch.groups, trainer.options))
+    plain.assert_matches(
+        trainer, batch, lambda: plain.grpo(GRPO(), trainer.policy.model, batch.groups, trainer.options)
+    )

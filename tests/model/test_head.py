@@ -55,7 +55,9 @@ def test_an_adapter_on_the_head_is_trained():
     trainer = tiny.trainer(GRPO(), lora_rank=4, lora_targets=["lm_head"])
     batch = trainer.sample()
     assert all("lm_head" in name for name in trainer.policy.trained())
-    plain.assert_matches(trainer, batch, lambda: plain.grpo(GRPO(), trainer.policy.model, batch.groups, trainer.options))
+    plain.assert_matches(
+        trainer, batch, lambda: plain.grpo(GRPO(), trainer.policy.model, batch.groups, trainer.options)
+    )
 
 
 def test_whatever_a_model_does_to_its_logits_is_done_here_too():

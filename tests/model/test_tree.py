@@ -57,7 +57,9 @@ def test_attention_in_blocks_equals_one_sequence_at_a_time(seed, monkeypatch):
     slow = torch.cat([plain.distribution(policy.model, trace.prompt, trace.completion) for trace in traces])
     assert plain.relative_error(fast.detach(), slow.detach()) < 1e-5
     direction = torch.randn(fast.shape)
-    gradients = (torch.autograd.grad((side * direction).sum(), weights, materialize_grads=True) for side in (fast, slow))
+    gradients = (
+        torch.autograd.grad((side * direction).sum(), weights, materialize_grads=True) for side in (fast, slow)
+    )
     assert plain.relative_error(*(torch.cat([part.flatten() for part in parts]) for parts in gradients)) < 1e-4
 
 

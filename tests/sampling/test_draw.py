@@ -9,7 +9,14 @@ from tutelage.sampling.options import SamplingOptions
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"temperature": 0.6}, {"top_k": 7}, {"top_p": 0.9}, {"top_k": 300, "top_p": 0.5, "temperature": 2.0}, {"top_k": 9999}],
+    [
+        {},
+        {"temperature": 0.6},
+        {"top_k": 7},
+        {"top_p": 0.9},
+        {"top_k": 300, "top_p": 0.5, "temperature": 2.0},
+        {"top_k": 9999},
+    ],
 )
 def test_tokens_come_from_exactly_the_distribution_asked_for(options):
     torch.manual_seed(0)

@@ -33,7 +33,10 @@ def test_a_sample_depends_on_its_seed_and_not_on_its_company_or_any_budget(seed,
     ]
     student = policy(["llama", "gemma2", "gpt_oss", "lfm2"][seed % 4])
     alone = [
-        [LocalSampler(student, SamplingOptions()).sample([Request(r.prompt, [s], r.max_new_tokens)])[0][0] for s in r.seeds]
+        [
+            LocalSampler(student, SamplingOptions()).sample([Request(r.prompt, [s], r.max_new_tokens)])[0][0]
+            for s in r.seeds
+        ]
         for r in requests
     ]
     student.cache_tokens, student.micro_batch_tokens = generator.choice([1, 70, 200, 9999]), generator.choice([1, 999])

@@ -65,7 +65,9 @@ def test_clipped_shares_count_all_tokens_of_the_update():
     shares = [metrics[f"grpo/clip_{side}"] * sum(lengths) for side in ("delta", "low", "high")]
     assert shares == pytest.approx(lengths[:3])
     losses = [2, 0.8, -1.2, -0.5, 0]
-    assert metrics["loss"] == pytest.approx(sum(map(math.prod, zip(losses, lengths, strict=True))) / sum(lengths), rel=1e-3)
+    assert metrics["loss"] == pytest.approx(
+        sum(map(math.prod, zip(losses, lengths, strict=True))) / sum(lengths), rel=1e-3
+    )
 
 
 def test_tokens_that_the_model_did_not_write_are_left_out_whatever_they_hold():
@@ -77,7 +79,9 @@ def test_tokens_that_the_model_did_not_write_are_left_out_whatever_they_hold():
         for rollout in batch.rollouts:
             rollout.mask = [offset % 3 != 1 for offset in range(len(rollout.completion_ids))]
             rollout.logprobs = [lp if own else filler for lp, own in zip(rollout.logprobs, rollout.mask, strict=True)]
-        plain.assert_matches(trainer, batch, lambda: plain.grpo(signal, trainer.policy.model, batch.groups, trainer.options))
+        plain.assert_matches(
+            trainer, batch, lambda: plain.grpo(signal, trainer.policy.model, batch.groups, trainer.options)
+        )
 
 
 def test_when_everything_is_masked_loss_and_gradient_are_zero():
@@ -96,7 +100,9 @@ def test_a_stop_token_that_is_also_the_padding_token_is_read_and_trained_on():
     for rollout, ids, reward in zip(batch.rollouts, ([27, 2], [28, 29, 30, 31]), (1, 0), strict=True):
         rollout.prompt_ids, rollout.completion_ids, rollout.reward = [25, 2, 26], ids, reward
         rollout.logprobs = plain.at(plain.distribution(trainer.policy.model, [25, 2, 26], ids), ids).tolist()
-    metrics = plain.assert_matches(trainer, batch, lambda: plain.grpo(GRPO(), trainer.policy.model, batch.groups, trainer.options))
+    metrics = plain.assert_matches(
+        trainer, batch, lambda: plain.grpo(GRPO(), trainer.policy.model, batch.groups, trainer.options)
+    )
     assert metrics["trained_tokens"] == 6
 
 
@@ -116,7 +122,9 @@ def test_tied_groups_are_replaced_by_fresh_prompts_up_to_a_bound():
 
 def test_groups_never_mix_prompts():
     rows = iter([{"prompt": "p0", "value": 0}, {"prompt": "p1", "value": 1}])
-    trainer = tiny.trainer(GRPO(), on=tiny.task(lambda completion, value: value, rows), prompts_per_step=2, group_size=2)
+    trainer = tiny.trainer(
+        GRPO(), on=tiny.task(lambda completion, value: value, rows), prompts_per_step=2, group_size=2
+    )
     batch = trainer.sample()
     assert trainer.update(batch)["reward"] == 0.5
     assert [rollout.annotations["advantage"] for rollout in batch.rollouts] == [0] * 4

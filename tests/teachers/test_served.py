@@ -82,7 +82,9 @@ def test_likely_ids_that_the_student_lacks_are_left_out(teacher_folder):
                     kept = top[top < tiny.VOCABULARY]
                     assert len(kept) < 30
                     q = torch.cat([theirs[kept], 1 - theirs[top].sum()[None]])
-                    values.append(plain.divergence(torch.cat([ours[kept], 1 - ours[kept].sum()[None]]), q / q.sum(), 0.5))
+                    values.append(
+                        plain.divergence(torch.cat([ours[kept], 1 - ours[kept].sum()[None]]), q / q.sum(), 0.5)
+                    )
             return torch.stack(values).mean()
 
         plain.assert_matches(trainer, batch, loss)
@@ -99,7 +101,9 @@ def test_reading_returns_before_any_reply_and_requests_run_together(server):
     assert not server.arrived.acquire(timeout=0.05)
     server.gate.set()
     last = reading.predict(torch.tensor([19]).numpy(), torch.tensor([0]).numpy(), torch.tensor([39]), 1.0)
-    assert last.logprobs.item() == pytest.approx(plain.distribution(server.model, [1, 20], [39])[0, 39].item(), abs=1e-5)
+    assert last.logprobs.item() == pytest.approx(
+        plain.distribution(server.model, [1, 20], [39])[0, 39].item(), abs=1e-5
+    )
 
 
 def test_passing_faults_change_nothing(server):
@@ -220,7 +224,9 @@ def test_only_the_model_and_not_its_url_is_held_to_on_resuming(server, teacher_f
     assert replace(signal).teacher == server.url
 
 
-def test_a_run_from_flags_trains_and_keeps_the_key_to_itself(model_folder, teacher_folder, tmp_path, monkeypatch, capfd):
+def test_a_run_from_flags_trains_and_keeps_the_key_to_itself(
+    model_folder, teacher_folder, tmp_path, monkeypatch, capfd
+):
     monkeypatch.setenv("TUTELAGE_TEACHER_API_KEY", "sesame")
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, tiny.ROWS)))
     tiny.tokenizer().save_pretrained(tmp_path / "tokenizer")

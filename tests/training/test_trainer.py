@@ -57,7 +57,13 @@ def test_several_updates_equal_a_plain_loop(optimizer, budget):
     signal = GRPO(delta=1.3, scale_rewards="batch")
     options = {"lr": 0.5, "max_grad_norm": None} if optimizer == "sgd" else {"lr": 0.01, "max_grad_norm": 0.1}
     trainer = tiny.trainer(
-        signal, prompts_per_step=5, updates_per_batch=3, optimizer=optimizer, weight_decay=0.1, micro_batch_tokens=budget, **options
+        signal,
+        prompts_per_step=5,
+        updates_per_batch=3,
+        optimizer=optimizer,
+        weight_decay=0.1,
+        micro_batch_tokens=budget,
+        **options,
     )
     twin, start, batch = copy.deepcopy(trainer.policy.model), weights(trainer), trainer.sample()
     metrics = trainer.update(batch)
@@ -82,7 +88,9 @@ def test_each_shared_token_is_computed_once_and_rollouts_without_weight_not_at_a
     batch = trainer.sample()
     for rollout in batch.groups[0]:
         rollout.reward = 1.0
-    with trainer.policy.model.get_input_embeddings().register_forward_pre_hook(lambda _, x: computed.append(x[0].numel())):
+    with trainer.policy.model.get_input_embeddings().register_forward_pre_hook(
+        lambda _, x: computed.append(x[0].numel())
+    ):
         trainer.update(batch)
     weighted = [rollout.trace.inputs for rollout in batch.rollouts if rollout.annotations["advantage"]]
     assert len(weighted) <= 8
@@ -90,7 +98,11 @@ def test_each_shared_token_is_computed_once_and_rollouts_without_weight_not_at_a
 
 
 def test_the_sampled_ids_are_trained_on_and_not_their_text():
-    a, b, merged = tiny.TOKENS.index("a"), tiny.TOKENS.index("b"), tiny.tokenizer(tokens=[*tiny.TOKENS, "ab"], merges=[("a", "b")])
+    a, b, merged = (
+        tiny.TOKENS.index("a"),
+        tiny.TOKENS.index("b"),
+        tiny.tokenizer(tokens=[*tiny.TOKENS, "ab"], merges=[("a", "b")]),
+    )
     assert merged.encode("ab", add_special_tokens=False) == [tiny.VOCABULARY]
     seen = []
 
@@ -140,7 +152,9 @@ def test_running_out_of_memory_halves_the_budget_and_keeps_the_gradient(monkeypa
         return real(network, layout, ids, positions)
 
     monkeypatch.setattr(Network, "run_layout", cramped)
-    plain.assert_matches(trainer, batch, lambda: plain.grpo(GRPO(), trainer.policy.model, batch.groups, trainer.options))
+    plain.assert_matches(
+        trainer, batch, lambda: plain.grpo(GRPO(), trainer.policy.model, batch.groups, trainer.options)
+    )
     assert trainer.policy.micro_batch_tokens == 20
     assert "micro_batch_tokens=20" in trainer.policy.notes[0]
 
@@ -180,7 +194,9 @@ def test_retrying_ends(error, raised, words, monkeypatch):
     [("constant", [1, 1, 1, 1]), ("linear", [1, 0.75, 0.5, 0.25]), ("cosine", [1, 0.85355, 0.5, 0.14645])],
 )
 def test_warm_up_and_schedule(schedule, expected):
-    trainer = tiny.trainer(GRPO(), steps=6, warmup_steps=2, schedule=schedule, optimizer="sgd", lr=1.0, max_grad_norm=0.01)
+    trainer = tiny.trainer(
+        GRPO(), steps=6, warmup_steps=2, schedule=schedule, optimizer="sgd", lr=1.0, max_grad_norm=0.01
+    )
     for factor in [0.5, 1, *expected]:
         before = weights(trainer)
         assert trainer.step()["lr"] == pytest.approx(factor, abs=1e-5)

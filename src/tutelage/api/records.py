@@ -5,21 +5,19 @@ from dataclasses import asdict, fields, is_dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
-from tutelage.model.policy import Policy
-from tutelage.signals import options as signal_options
-from tutelage.tasks import options as task_options
-from tutelage.tasks.task import Task
-from tutelage.training.options import RunOptions
-
 from torch import nn
 
 from tutelage.model.chat import Chat
 from tutelage.model.loading import name_of
+from tutelage.model.policy import Policy
 from tutelage.rollout.types import Group, Rollout
+from tutelage.signals import options as signal_options
 from tutelage.signals.base import Signal
+from tutelage.tasks import options as task_options
+from tutelage.tasks.task import Task
 from tutelage.training.metrics import mean
+from tutelage.training.options import RunOptions
 from tutelage.training.trainer import Trainer
-
 
 FREE_ON_RESUME = {
     *task_options.FREE_ON_RESUME,

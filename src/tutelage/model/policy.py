@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from tutelage.errors import UsageError, require
 from tutelage.model.adapters import make_trainable
 from tutelage.model.chat import Chat
+from tutelage.model.launcher import launcher_options
 from tutelage.model.loading import Source, choose_device, choose_dtype, load_model, name_of
 from tutelage.model.network import Network
 from tutelage.model.options import ModelOptions
 from tutelage.model.probe import probe
-from tutelage.model.launcher import launcher_options
 from tutelage.model.ranks import Ranks, join, launched
 from tutelage.model.shards import Replica, layers_of, like, shard, whole
 

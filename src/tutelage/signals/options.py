@@ -216,4 +216,6 @@ def _check_template(name: str, template: str, wanted: set[str]) -> None:
         parts = [part[1:] for part in Formatter().parse(template) if part[1] is not None]
     except ValueError as error:
         raise UsageError(f"{name} {advice}; double a brace to keep it as text. ({error})") from None
-    require(set(parts) == {(field, "", None) for field in wanted}, f"{name} {advice}; double a brace to keep it as text.")
+    require(
+        set(parts) == {(field, "", None) for field in wanted}, f"{name} {advice}; double a brace to keep it as text."
+    )

@@ -26,7 +26,8 @@ class SDPO(SDPOOptions, Signal):
         names, columns = setup.task.reward_names, setup.task.columns
         require(names or self.hint_column, "SDPO needs a reward (--reward) or a hint_column to take its hints from.")
         require(
-            self.hint_column in (None, *columns), f"hint_column {self.hint_column!r} is not among the columns {columns}."
+            self.hint_column in (None, *columns),
+            f"hint_column {self.hint_column!r} is not among the columns {columns}.",
         )
         require(
             self.success_reward in (None, "total", *names),

@@ -1,9 +1,6 @@
 """The student as its own teacher."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
-
-import torch
 
 from tutelage.model.policy import Policy
 from tutelage.model.tree import Trace

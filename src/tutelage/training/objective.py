@@ -12,14 +12,14 @@ from torch import Tensor
 from tutelage.losses.distributions import truncated_logprobs
 from tutelage.model.head import Head
 from tutelage.model.network import Network
-from tutelage.model.ranks import Ranks
-from tutelage.training.tally import Tally, Totals
 from tutelage.model.prediction import Prediction
+from tutelage.model.ranks import Ranks
 from tutelage.model.tree import Ints, Trace
 from tutelage.rollout.types import Rollout
 from tutelage.signals.base import Term
 from tutelage.signals.tokens import Tokens
 from tutelage.teachers.base import Reading
+from tutelage.training.tally import Tally, Totals
 
 
 @dataclass(frozen=True)

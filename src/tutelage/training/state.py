@@ -93,4 +93,6 @@ def _read(files: dict[str, Any], key: str) -> Tensor:
 def _require_same(folder: Path, saved: set[str], wanted: set[str]) -> None:
     for names, problem in ((wanted - saved, "lacks"), (saved - wanted, "has no place for")):
         subject = "it" if problem == "lacks" else "the model"
-        require(not names, f"The checkpoint {folder} is not of this model: {subject} {problem} {min(names, default='')}.")
+        require(
+            not names, f"The checkpoint {folder} is not of this model: {subject} {problem} {min(names, default='')}."
+        )

@@ -33,7 +33,10 @@ class Tally:
         return Totals(
             math.fsum(map(float, self.losses)),
             {key: sums.cpu().numpy() for key, sums in self.logged.items()},
-            [(signal, name, rollouts, offsets, values.tolist()) for signal, name, rollouts, offsets, values in self.marked],
+            [
+                (signal, name, rollouts, offsets, values.tolist())
+                for signal, name, rollouts, offsets, values in self.marked
+            ],
         )
 
 
