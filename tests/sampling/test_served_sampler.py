@@ -127,7 +127,7 @@ def test_a_push_that_fails_says_why(server, model_folder):
         sampler.load(model_folder, adapter=False)
 
 
-def test_it_sleeps_only_if_asked_and_is_left_awake(server):
+def test_it_sleeps_only_if_asked_and_is_woken_on_connecting(server):
     connect(server).sleep()
     assert not server.sleeping
     connect(server, sleep=True).sleep()
@@ -135,7 +135,7 @@ def test_it_sleeps_only_if_asked_and_is_left_awake(server):
     sampler = connect(server, sleep=True)
     assert not server.sleeping
     sampler.sleep()
-    sampler.close()
+    sampler.wake()
     assert not server.sleeping and len(server.bodies("/sleep")) == 2
 
 

@@ -37,8 +37,7 @@ class ServedSampler:
             require(sleep, f"{name} is asleep. Wake it with a POST to /wake_up, or let this run manage its sleep.")
             self.wake()
         require(not sleep or self._control.can_sleep(), f"{name} cannot sleep. Start vLLM with --enable-sleep-mode.")
-        self.context = server.context
-        """The longest prompt plus completion that the server takes, if it says."""
+        self.url, self.context = server.client.url, server.context
         self._check_room(1, options.max_new_tokens)
         nonsense = server.probe(chat.tokenizer, chat.vocabulary.size, 0, "Serve the model that is being trained.")
         self.processed_logprobs = self._reports_processed(nonsense)
@@ -75,10 +74,6 @@ class ServedSampler:
     def wake(self) -> None:
         if self._sleeps:
             self._control.set_sleeping(False)
-
-    def close(self) -> None:
-        """Leave the server awake, with the weights that it has."""
-        self.wake()
 
     def _draw(self, model: str, request: Request, seed: Seed | None) -> Sample:
         """A padded head can draw an id that the tokenizer lacks. That position is drawn again, without that id."""

@@ -17,17 +17,20 @@ class Flight(Generic[T]):
     def __init__(self, jobs: Sequence[Callable[[], T]], concurrency: int) -> None:
         self._waiting = deque(enumerate(jobs))
         self._results: dict[int, T] = {}
-        self._failure: Exception | None = None
+        self._failure: BaseException | None = None
         self._changed = threading.Condition()
         for _ in range(min(concurrency, len(jobs))):
             threading.Thread(target=self._work, daemon=True).start()
 
     def result(self, index: int) -> T:
+        self.wait(index)
+        if self._failure is not None:
+            raise self._failure
+        return self._results[index]
+
+    def wait(self, index: int) -> None:
         with self._changed:
             self._changed.wait_for(lambda: index in self._results or self._failure is not None)
-            if self._failure is not None:
-                raise self._failure
-            return self._results[index]
 
     def cancel(self) -> None:
         with self._changed:
@@ -41,7 +44,7 @@ class Flight(Generic[T]):
                 index, job = self._waiting.popleft()
             try:
                 self._results[index] = job()
-            except Exception as error:
+            except BaseException as error:  # Even an exit, or `result` would wait for ever.
                 self._failure = self._failure or error
             with self._changed:
                 self._changed.notify_all()

@@ -2,9 +2,9 @@
 
 import shutil
 import tempfile
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,21 +19,28 @@ from tutelage.rollout.collect import Job, Setup
 from tutelage.rollout.types import Group, Rollout
 from tutelage.sampling.draw import count_candidates
 from tutelage.sampling.served import ServedSampler
+from tutelage.servers.flight import Flight
+from tutelage.signals.base import Signal
 from tutelage.teachers.base import HiddenReading, read_hidden
 from tutelage.training.metrics import sampler_gap
 from tutelage.training.options import TrainerOptions
 from tutelage.training.source import Source
 
-_UNKNOWN = -1
+_UNKNOWN, _NOTHING = -1, -2
+"""Versions: of lagging weights that may have come from a checkpoint, and of what a server holds before a push."""
 
 
-def connect(setup: Setup, options: TrainerOptions, ranks: Ranks) -> ServedSampler:
+def connect(setup: Setup, options: TrainerOptions, ranks: Ranks, signals: Iterable[Signal]) -> ServedSampler:
     """Check the server, and have it free its memory before the trainer's weights load."""
     server = ranks.each(lambda: ServedSampler(options.sampler or "", setup.chat, options, sleep=options.sampler_sleep))
     require(
         server.processed_logprobs or (options.temperature == 1 and not options.top_k and options.top_p == 1),
         "The server reports log-probabilities before temperature, top_k and top_p, so they are not those that it "
         "samples from. Start it with --logprobs-mode processed_logprobs.",
+    )
+    require(
+        all(getattr(signal, "url", None) != server.url for signal in signals),
+        f"{server.url} cannot be both sampler and teacher: the run changes its weights. Start a second server.",
     )
     ranks.first(server.sleep)
     return server
@@ -47,50 +54,54 @@ class ServedSource(Source):
         self._server, self._options = server, options
         self._lagging = policy.snapshot() if options.sampler_overlap else {}
         """With overlap, the weights that sample the next batch."""
-        self._lagging_version, self._served_version = _UNKNOWN, _UNKNOWN - 1
+        self._lagging_version, self._served_version = _UNKNOWN, _NOTHING
+        self._due = False
+        """The next batch is the current weights'. `_lagging` follows late, so that a failed step can be resumed."""
         self._pushed: Path | None = None
-        self._worker = ThreadPoolExecutor(1)
-        self._ahead: tuple[Sequence[Job], Future[dict[int, Group]]] | None = None
+        self._ahead: tuple[Sequence[Job], Flight[dict[int, Group]]] | None = None
 
     def groups(self, jobs: Sequence[Job], step: int, *, training: bool) -> list[Group]:
+        self.keep_weights()
         weights = self._lagging if training else {}
         if self._ahead and self._ahead[0] == jobs:
-            future, self._ahead = self._ahead[1], None
-            mine = self._ranks.each(future.result)
+            flight, self._ahead = self._ahead[1], None
+            mine = self._ranks.each(lambda: flight.result(0))
         else:
-            self._ranks.each(lambda: wait([self._ahead[1]] if self._ahead else []))
+            self._ranks.each(lambda: self._ahead[1].wait(0) if self._ahead else None)
             self._ranks.first(self._server.wake)
             self._push(weights, self._lagging_version if weights else self._policy.version)
             mine = self._ranks.each(lambda: self._collect(jobs, step))
             self._ranks.first(self._server.sleep)
         groups = self._exchange(lambda: self._rescored(mine, weights))
-        gap = sampler_gap([rollout for group in groups for rollout in group]) if training else None
+        pairs = (pair for job, group in zip(jobs, groups, strict=True) for pair in zip(job.seeds, group, strict=True))
+        gap = sampler_gap([rollout for seed, rollout in pairs if seed is not None])  # Greedy ones have no temperature.
         self._ranks.each(lambda: self._require_close(gap or 0.0))
         return groups
 
     def look_ahead(self, jobs: Callable[[], Sequence[Job]], step: int) -> None:
-        if self._lagging:
+        self._due = bool(self._lagging)
+        if self._due and step < self._options.steps:
+            self._push({}, self._policy.version)
+            self._ahead = (upcoming := jobs()), Flight([partial(self._collect, upcoming, step)], 1)
+
+    def keep_weights(self) -> None:
+        if self._due:
             self._policy.follow(self._lagging, 1.0)
-            self._lagging_version = self._policy.version
-            if step < self._options.steps:
-                self._push(self._lagging, self._lagging_version)
-                self._ahead = (upcoming := jobs()), self._worker.submit(self._collect, upcoming, step)
+            self._lagging_version, self._due = self._policy.version, False
 
     def state(self) -> dict[str, Tensor]:
         return self._lagging
 
     def close(self) -> None:
-        self._worker.shutdown(wait=False, cancel_futures=True)
         if self._ranks.rank == 0:
             with suppress(UsageError):  # It may be down, which is then why the run ends.
                 self._server.wake()
-        self._server.close()
         self._forget_push()
 
     def _push(self, weights: Snapshot, version: int) -> None:
         """Each version gets a folder of its own, since vLLM tells adapters apart by their path."""
         if version != self._served_version:
-            folder = self._ranks.first(self._new_folder)
+            folder, self._served_version = self._ranks.first(self._new_folder), _NOTHING
             try:
                 self._policy.save(folder, weights)
                 self._ranks.first(lambda: self._server.load(folder, adapter=(folder / "adapter_config.json").exists()))
@@ -117,7 +128,7 @@ class ServedSource(Source):
             reading = read_hidden(self._policy, self._policy.network, [rollout.trace for rollout in rollouts])
         for index, rollout in enumerate(rollouts):
             self._rescore(rollout, reading, index)
-            rollout.version = self._lagging_version if weights else self._policy.version
+            rollout.version = None if weights else self._policy.version  # A checkpoint does not hold the former.
         return groups
 
     def _rescore(self, rollout: Rollout, reading: HiddenReading, index: int) -> None:

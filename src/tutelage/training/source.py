@@ -27,6 +27,9 @@ class Source:
     def look_ahead(self, jobs: Callable[[], Sequence[Job]], step: int) -> None:
         """A batch is complete, and the next will begin with these jobs."""
 
+    def keep_weights(self) -> None:
+        """The weights are about to change, or a step is over."""
+
     def state(self) -> dict[str, Tensor]:
         """Tensors that a checkpoint must hold."""
         return {}

@@ -63,7 +63,7 @@ class Trainer:
         """The trainer's own copies, by the names under which their metrics appear."""
         ranks = ranks_for(self.options)
         require(len(set(ranks.gather(lambda: task.fingerprint))) == 1, "The ranks have different data. Seed it alike.")
-        server = connect(self.setup, self.options, ranks) if self.options.sampler else None
+        server = connect(self.setup, self.options, ranks, self.signals.values()) if self.options.sampler else None
         if not isinstance(model, Policy):
             model = Policy(model, tokenizer=self.setup.chat, **{n: getattr(self.options, n) for n in _MODEL_OPTIONS})
         self.policy = policy = model
@@ -106,6 +106,7 @@ class Trainer:
         if self.policy.version > version:
             for signal in self.signals.values():
                 signal.finish_batch()
+        self.source.keep_weights()
         self.steps_done += 1
         return {
             "step": self.steps_done,
@@ -166,6 +167,7 @@ class Trainer:
         if not objective.members:  # Even a zero gradient would let momentum and weight decay move the weights.
             return objective.metrics() | idle
         figures = idle | self.run(objective)
+        self.source.keep_weights()
         norm = self.engine.step(lr)
         if math.isfinite(norm):
             self.policy.version += 1
