@@ -170,6 +170,7 @@ def test_the_server_sleeps_except_while_it_samples(server, served):
 def test_with_overlap_a_batch_is_one_step_stale(served, lora_rank):
     signal = GRPO(delta=1.25)
     trainer = served(signal, sampler_overlap=True, lora_rank=lora_rank, lr=0.03)
+    trainer.sample()  # Drawn from the adapter as it was before `tiny.trainer` stirred it.
     history, capped = [twin_of(trainer)] * 2, 0
     for _ in range(4):
         batch = trainer.sample()
