@@ -58,7 +58,7 @@ def test_two_ranks_give_the_samples_gradient_and_metrics_of_one_process(ranks, e
 
 
 def test_the_cases_are_what_they_are_named_for():
-    assert alone("grpo with delta")["metrics"][0]["grpo/clipped_delta"] > 0
+    assert alone("grpo with delta")["metrics"][0]["grpo/clip_delta"] > 0
     assert alone("one rank without a hint")["metrics"][0]["sdpo/hinted"] == 3 / 12
     assert alone("clipping")["change"].norm() == pytest.approx(0.1 * 1024, rel=1e-4)
     metrics = alone("a metric on one rank")["metrics"][0]

@@ -20,14 +20,15 @@ from tutelage.sampling.options import SamplingOptions
 )
 def test_tokens_come_from_exactly_the_distribution_asked_for(options):
     torch.manual_seed(0)
-    options, logits, count = SamplingOptions(**options), torch.randn(600), 40_000
+    options, logits, count = SamplingOptions(**options), torch.randn(600), 2**15
     probs = (logits.double() / options.temperature).softmax(-1)
     kept = plain.kept_tokens(probs, options.top_k, options.top_p)
     expected = torch.zeros_like(probs).index_copy(0, torch.tensor(kept), probs[kept] / probs[kept].sum())
-    drawn = draw(logits.expand(count, -1), torch.rand(count, 2), options)
+    # Evenly spread numbers leave far less noise than random ones, so the fit must be far better than chance.
+    drawn = draw(logits.expand(count, -1), torch.quasirandom.SobolEngine(2).draw(count), options)
     counts = drawn.ids.bincount(minlength=600)
     assert counts[kept].sum() == count
-    assert chisquare(counts[kept], expected[kept] * count).pvalue > 0.01
+    assert chisquare(counts[kept], expected[kept] * count).pvalue > 0.999
     torch.testing.assert_close(drawn.logprobs.double(), expected[drawn.ids].log(), atol=1e-5, rtol=0)
     assert set(drawn.candidates.tolist()) == {len(kept)}
     assert drawn.entropy[0].item() == pytest.approx(-(probs * probs.log()).sum().item(), abs=1e-4)

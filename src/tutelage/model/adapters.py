@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from torch import nn
 
 from tutelage.errors import UsageError, require
 from tutelage.model.options import ModelOptions
@@ -48,6 +49,7 @@ def _add_adapter(model: Any, options: ModelOptions) -> Any:
         r=options.lora_rank or 16,
         lora_alpha=options.lora_alpha or 32,  # type: ignore[arg-type]
         target_modules=list(options.lora_targets) or "all-linear",
+        exclude_modules=None if options.lora_targets else _unadaptable(model) or None,
         task_type="CAUSAL_LM",
     )
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
@@ -57,6 +59,17 @@ def _add_adapter(model: Any, options: ModelOptions) -> Any:
             return get_peft_model(model, config)
         except ValueError as error:
             raise UsageError(f"LoRA does not fit this model. Set lora_targets, or lora_rank=0. ({error})") from error
+
+
+def _unadaptable(model: nn.Module) -> list[str]:
+    """Linear layers that are not simply called: routers that return more, and those whose weights Mamba reads."""
+    names = []
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Linear) and type(module).__name__.endswith("Router"):
+            names.append(name)
+        elif type(module).__name__.endswith("Mixer"):
+            names += [f"{name}.{child}" for child in ("dt_proj", "out_proj") if hasattr(module, child)]
+    return names
 
 
 def _continue_adapter(model: Any, options: ModelOptions) -> None:
