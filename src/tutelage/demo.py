@@ -2,11 +2,21 @@
 
 import random
 import re
+from typing import Any
 
 import tutelage
 from tutelage import Score
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SETTINGS: dict[str, Any] = {"max_new_tokens": 12, "lr": 3e-5, "lora_rank": 0, "freeze": ["*embed_tokens*"]}
+BATCHES = {
+    "grpo": {"steps": 20, "prompts_per_step": 4, "group_size": 8},
+    "opd": {"steps": 16, "prompts_per_step": 8, "group_size": 2},
+    "sdpo": {"steps": 20, "prompts_per_step": 4, "group_size": 8},
+    "grpo+opd": {"steps": 12, "prompts_per_step": 4, "group_size": 8},
+    "grpo+sdpo": {"steps": 12, "prompts_per_step": 4, "group_size": 8},
+}
 NAMES = "Ada Ben Cleo Dan Eva Finn Gus Hana Ivan Jade Kim Leo Mia Noah Omar Pia Raj Sara Tom Uma".split()  # noqa: SIM905
 CITIES = "Oslo Lima Paris Rome Cairo Tokyo Berlin Madrid Dublin Vienna Seoul Delhi Lisbon Athens Boston Sydney".split()  # noqa: SIM905
 
@@ -27,19 +37,16 @@ def names_the_city(completion: str, city: str) -> Score:
     return Score(named == {city}, feedback=f"The answer is {city}.")
 
 
-def run(seed: int, out: str | None) -> "tutelage.Run":
-    return tutelage.train(
-        MODEL,
-        tutelage.Task(orders(), names_the_city, holdout=100),
-        tutelage.GRPO(),
-        steps=20,
-        prompts_per_step=4,
-        group_size=8,
-        max_new_tokens=12,
-        lr=3e-5,
-        lora_rank=0,
-        freeze=["*embed_tokens*"],
-        eval_samples=2,
-        seed=seed,
-        out=out,
-    )
+def task(holdout: int = 100) -> "tutelage.Task":
+    return tutelage.Task(orders(), names_the_city, holdout=holdout)
+
+
+def signals(method: str) -> list["tutelage.Signal"]:
+    """One for each part of a name such as grpo+sdpo."""
+    known = {"grpo": tutelage.GRPO(), "opd": tutelage.OPD(TEACHER), "sdpo": tutelage.SDPO()}
+    return [known[name] for name in method.split("+")]
+
+
+def run(method: str, seed: int, out: str | None) -> "tutelage.Run":
+    options = SETTINGS | BATCHES[method]
+    return tutelage.train(MODEL, task(), signals(method), eval_samples=2, seed=seed, out=out, **options)

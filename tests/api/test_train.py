@@ -68,7 +68,7 @@ def test_a_delta_that_could_never_act_is_refused_before_anything_is_written(mode
         (GRPO(), {}, "Every group ties"),
         (SDPO(), {}, "No sample has a hint"),
         (GRPO(), {"temperature": 1e-4}, "Diversity has collapsed"),
-        (GRPO(), {"max_new_tokens": 1, "top_k": 2}, "Every answer is cut off"),
+        (GRPO(), {"max_new_tokens": 1, "temperature": 1e-4}, "Every answer is cut off"),
     ],
 )
 def test_a_run_that_cannot_learn_says_so_once(signal, options, words, model_folder, tmp_path, capsys):

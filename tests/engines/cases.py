@@ -19,12 +19,16 @@ RANK = int(os.environ.get("RANK", 0))
 LORA = {"lora_rank": 4}
 
 
-def trainer(engine, signals, architecture="llama", task=None, **options):
+def trainer(engine, signals, architecture="llama", task=None, student=None, **options):
     """With plain SGD at a huge rate, the change of the weights is the gradient, to many digits."""
     defaults = {"prompts_per_step": 3, "group_size": 4, "max_new_tokens": 8, "lora_rank": 0, "micro_batch_tokens": 30}
     defaults |= {"optimizer": "sgd", "lr": 1024.0, "max_grad_norm": None, "engine": engine}
     return Trainer(
-        tiny.model(architecture), task or tiny.task(), signals, tokenizer=tiny.tokenizer(), **defaults | options
+        student or tiny.model(architecture),
+        task or tiny.task(),
+        signals,
+        tokenizer=tiny.tokenizer(),
+        **defaults | options,
     )
 
 
@@ -139,6 +143,11 @@ def held(engine):
     }
 
 
+def in_bfloat16(engine):
+    """The base stays in bfloat16, beside an adapter in float32."""
+    return outcome(trainer(engine, mix(), student=tiny.model().bfloat16(), precision="bfloat16", **LORA))
+
+
 def with_a_failing_reward(engine):
     def reward(completion):
         return 1 / (RANK == 0)
@@ -147,6 +156,9 @@ def with_a_failing_reward(engine):
         trainer(engine, GRPO(), task=tiny.task(reward)).step()
     except tutelage.RewardError as error:
         return str(error)
+
+
+OTHERS = {"no hint": without_any_hint, "held": held, "bfloat16": in_bfloat16, "failure": with_a_failing_reward}
 
 
 def run(engine, folder, out, steps, **options):

@@ -75,6 +75,11 @@ def test_without_a_hint_on_any_rank_the_loss_is_zero_and_no_weight_moves(ranks, 
     )
 
 
+@pytest.mark.parametrize("engine", cases.ENGINES[1:])
+def test_a_base_in_bfloat16_gives_the_gradient_of_ddp(ranks, engine):
+    assert relative_error(ranks[0][engine, "bfloat16"]["change"], ranks[0]["ddp", "bfloat16"]["change"]) < 1e-4
+
+
 def test_a_disconnected_zero_does_break_zero2():
     status, output = launch("-m", "tests.engines.disconnected", timeout=200)
     assert "The connected zero passed." in output

@@ -6,13 +6,14 @@ from typing import Literal
 import tyro
 
 from tutelage import demo
+from tutelage.cli.train import conclude
 
 
 @dataclass
 class Flags:
     """Train SmolLM2-135M-Instruct to answer a question about two orders, and print how much better it got."""
 
-    method: Literal["grpo"] = "grpo"
+    method: Literal["grpo", "opd", "sdpo", "grpo+opd", "grpo+sdpo"] = "grpo"
     """What to learn from."""
     seed: int = 0
     """Seeds the order of the data and the samples."""
@@ -22,4 +23,4 @@ class Flags:
 
 def main(argv: list[str]) -> None:
     flags = tyro.cli(Flags, args=argv, prog="tutelage demo")
-    print(demo.run(flags.seed, flags.out))
+    conclude(demo.run(flags.method, flags.seed, flags.out))

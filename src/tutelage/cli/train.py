@@ -1,5 +1,6 @@
 """`tutelage train`."""
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,7 +46,12 @@ class Job:
 
 def main(argv: list[str]) -> None:
     job = read_job(argv, "tutelage train", "Train a model on your task.")
-    print(tutelage.train(job.model, job.task, job.signals, out=job.out, **job.options))
+    conclude(tutelage.train(job.model, job.task, job.signals, out=job.out, **job.options))
+
+
+def conclude(run: "tutelage.Run") -> None:
+    if os.environ.get("RANK", "0") == "0":
+        print(run)
 
 
 def read_job(argv: list[str], prog: str, about: str, own: type[Options] | None = None) -> Job:

@@ -20,9 +20,9 @@ class Engine:
     def __init__(self, policy: Policy, options: OptimizerOptions) -> None:
         self._policy, self._ranks, self._options = policy, policy.ranks, options
         self.lr = options.lr if options.lr is not None else 1e-4 if policy.uses_lora else 1e-5
-        kind = torch.optim.AdamW if options.optimizer == "adamw" else torch.optim.SGD
+        kind = partial(torch.optim.AdamW, fused=True) if options.optimizer == "adamw" else torch.optim.SGD
         self._weights = policy.trained()
-        self.optimizer = kind(self._weights.values(), lr=self.lr, weight_decay=options.weight_decay, fused=True)
+        self.optimizer = kind(self._weights.values(), lr=self.lr, weight_decay=options.weight_decay)
         self._moments = MOMENTS if options.optimizer == "adamw" else ()
 
     def measure(self, objective: Objective, members: Sequence[int]) -> None:

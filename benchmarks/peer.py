@@ -1,0 +1,147 @@
+"""TRL's side of the benchmark, as a black box. The split comes from clocks around the calls that it makes to models."""
+
+import importlib.util
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+
+import torch
+from datasets import Dataset
+from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+from trl import DistillationConfig, DistillationTrainer, GRPOConfig, GRPOTrainer
+from trl.experimental.sdpo import SDPOConfig, SDPOTrainer
+
+from benchmarks.workloads import HINT, SIBLING, Workload, alternating, prompts
+from tutelage import demo
+
+
+class Clock(TrainerCallback):
+    def __init__(self, after_step: Callable[[dict], bool]) -> None:
+        """`after_step` gets the step's figures, is not timed, and says whether to stop."""
+        self._after_step, self._figures, self._busy, self._started = after_step, Counter(), False, 0.0
+
+    def watch(self, owner, method: str, phase: str, tokens: Callable = lambda *_: 0) -> None:
+        """Count the calls that are made without gradient, unless they are part of another that is counted."""
+        original = getattr(owner, method)
+
+        def timed(*args, **kwargs):
+            if self._busy or (phase == "teacher" and torch.is_grad_enabled()):
+                return original(*args, **kwargs)
+            self._busy, started = True, _now()
+            result = original(*args, **kwargs)
+            self._figures.update({phase: _now() - started, "tokens": tokens(result, kwargs)})
+            self._busy = False
+            return result
+
+        setattr(owner, method, timed)
+
+    def on_train_begin(self, *_, **__) -> None:
+        self._started = _now()
+
+    def on_step_end(self, _args, _state, control, **__) -> None:
+        figures = {"teacher": 0.0, **self._figures, "seconds": _now() - self._started}
+        control.should_training_stop |= bool(self._after_step(figures))
+        self._figures, self._started = Counter(), _now()
+
+
+def steps(workload: Workload, count: int) -> list[dict]:
+    student, teacher = workload.models
+    model, results = _load(student, workload.gpu), []
+    tokenizer, clock = AutoTokenizer.from_pretrained(student), Clock(results.append)
+    rows = [{"prompt": prompt} for prompt in prompts(workload, tokenizer, count * workload.prompts)]
+    served = workload.gpu and importlib.util.find_spec("vllm") is not None
+    options = _options(workload, count) | {"use_vllm": served, "learning_rate": 1e-6}
+    options["generation_kwargs"] = {"min_tokens" if served else "min_new_tokens": workload.new_tokens}
+    if served:
+        import vllm
+
+        clock.watch(
+            vllm.LLM, "generate", "sampling", lambda out, _: sum(len(o.token_ids) for r in out for o in r.outputs)
+        )
+    clock.watch(model, "generate", "sampling", lambda out, given: out.numel() - given["input_ids"].numel())
+    clock.watch(type(model.base_model), "forward", "teacher")
+    if workload.method == "opd":
+        rows = [row for row in rows for _ in range(workload.group)]
+        kind, config, own = (
+            DistillationTrainer,
+            DistillationConfig(**options),
+            {"teacher_model": _load(teacher, workload.gpu)},
+        )
+    elif workload.method == "sdpo":
+        config = SDPOConfig(
+            num_generations=workload.group,
+            max_prompt_length=workload.prompt_tokens,
+            distillation_mode="topk_logits",
+            distillation_topk=100,
+            distillation_add_tail=True,
+            distillation_alpha=0.5,
+            reprompt_template=HINT.format(question="{prompt}", hint="{solution}{feedback}"),
+            solution_template=SIBLING.format(text="{successful_previous_attempt}"),
+            **options,
+        )
+        kind, own = SDPOTrainer, {"reward_funcs": alternating}
+    else:
+        kind, config, own = (
+            GRPOTrainer,
+            GRPOConfig(num_generations=workload.group, **options),
+            {"reward_funcs": alternating},
+        )
+    kind(
+        model, args=config, train_dataset=Dataset.from_list(rows), processing_class=tokenizer, callbacks=[clock], **own
+    ).train()
+    return results
+
+
+def learn(seed: int, micro_batch: int, after_step: Callable[[float, object], bool]) -> None:
+    """The demo's task and settings."""
+    settings, model = demo.SETTINGS | demo.BATCHES["grpo"], _load(demo.MODEL, gpu=False)
+    model.get_input_embeddings().requires_grad_(False)
+    shape = Workload(
+        "grpo", 0, settings["max_new_tokens"], settings["prompts_per_step"], settings["group_size"], micro_batch
+    )
+    options = _options(shape, 100) | {"shuffle_dataset": True, "learning_rate": settings["lr"], "seed": seed}
+    rows = [{"prompt": [{"role": "user", "content": e.prompt}], "city": e.row["city"]} for e in demo.task().train]
+
+    def reward(completions, city, **_):
+        return [
+            float(demo.names_the_city(c[0]["content"], right).value) for c, right in zip(completions, city, strict=True)
+        ]
+
+    GRPOTrainer(
+        model,
+        reward,
+        args=GRPOConfig(num_generations=shape.group, **options),
+        train_dataset=Dataset.from_list(rows),
+        callbacks=[Clock(lambda figures: after_step(figures["seconds"], model))],
+    ).train()
+
+
+def _options(workload: Workload, count: int) -> dict:
+    return {
+        "output_dir": tempfile.gettempdir(),
+        "max_steps": count,
+        "max_completion_length": workload.new_tokens,
+        "per_device_train_batch_size": workload.trl_micro_batch,
+        "gradient_accumulation_steps": workload.prompts * workload.group // workload.trl_micro_batch,
+        "gradient_checkpointing": False,
+        "optim": "adamw_torch_fused",
+        "lr_scheduler_type": "constant",
+        "use_cpu": not workload.gpu,
+        "bf16": workload.gpu,
+        "shuffle_dataset": False,
+        "logging_strategy": "no",
+        "save_strategy": "no",
+        "report_to": [],
+        "disable_tqdm": True,
+    }
+
+
+def _load(name: str, gpu: bool):
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, device_map={"": "cuda" if gpu else "cpu"})
+
+
+def _now() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()

@@ -1,0 +1,118 @@
+"""Tutelage against TRL, in turn, each in a process of its own. Run nothing else meanwhile."""
+
+import importlib
+import time
+from dataclasses import replace
+from statistics import median
+
+import tyro
+
+from benchmarks.measure import header, isolated, row
+from benchmarks.workloads import WORKLOADS, Workload
+
+TARGET = 0.8
+
+
+def main(
+    only: tuple[str, ...] = (*WORKLOADS, "demo"),
+    steps: int = 3,
+    gpu: bool = False,
+    trl_micro_batch: int | None = None,
+    trainers: tuple[str, ...] = ("TRL", "Tutelage"),
+) -> None:
+    """Print the tables of docs/performance.md.
+
+    Args:
+        only: The workloads to run.
+        steps: Timed steps, after one to warm up.
+        gpu: Larger models and workloads on a GPU, against TRL with vLLM if that is installed.
+        trl_micro_batch: Try another micro-batch for TRL than the fastest that was found.
+        trainers: The sides to run.
+    """
+    rate, _ = isolated(product_rate, gpu)
+    print(f"Large matrix products reach {rate / 1e9:.0f} GFLOP/s.")
+    header("Work", "Trainer", "Step, s", "Sampling", "Teacher", "Training", "Tokens", "Peak GB", "Of the rate", "Speed")
+    for name in (name for name in only if name != "demo"):
+        workload = WORKLOADS[name].on_gpu() if gpu else WORKLOADS[name]
+        workload = replace(workload, trl_micro_batch=trl_micro_batch or workload.trl_micro_batch)
+        sides = {side: isolated(timed_steps, side, workload, steps) for side in trainers}
+        flops = sides.get("Tutelage", [{}])[0].get("flops", 0)
+        for side, (figures, peak) in sides.items():
+            seconds = figures["seconds"]
+            times = (f"{figures[part]:.1f}" for part in ("seconds", "sampling", "teacher", "training"))
+            speed = sides[trainers[0]][0]["seconds"] / seconds
+            row(
+                [name, side, *times, figures["tokens"], f"{peak:.1f}", f"{flops / seconds / rate:.0%}", f"{speed:.2f}x"]
+            )
+    if "demo" in only and not gpu:
+        header(
+            f"Demo, to {TARGET:.0%} sampled", "Steps, by seed", "Seconds, by seed", "Seconds a step", "Peak GB", "Speed"
+        )
+        totals = []
+        for side in trainers:
+            runs, peak = isolated(times_to_target, side, trl_micro_batch or 16)
+            totals.append(sum(map(sum, runs)))
+            counts, times = ", ".join(str(len(run)) for run in runs), ", ".join(f"{sum(run):.1f}" for run in runs)
+            row(
+                [
+                    side,
+                    counts,
+                    times,
+                    f"{totals[-1] / sum(map(len, runs)):.2f}",
+                    f"{peak:.1f}",
+                    f"{totals[0] / totals[-1]:.2f}x",
+                ]
+            )
+
+
+def timed_steps(side: str, workload: Workload, count: int) -> dict:
+    module = importlib.import_module("benchmarks.peer" if side == "TRL" else "benchmarks.ours")
+    steps = module.steps(workload, count + 1)[1:]
+    for step in steps:
+        step["training"] = step["seconds"] - step["sampling"] - step["teacher"]
+    return {name: median(step[name] for step in steps) for name in steps[0]}
+
+
+def times_to_target(side: str, micro_batch: int) -> list[list[float]]:
+    """For three seeds, the seconds of each step until the held-out accuracy is reached. Evaluating is not timed."""
+    import tutelage
+    from tutelage import demo
+
+    runs: list[list[float]] = []
+
+    def reached(seconds: float, model) -> bool:
+        runs[-1].append(seconds)
+        print(f"{side} step {len(runs[-1])}: {seconds:.1f} s, accuracy {(value := accuracy(model)):.2f}")
+        return value >= TARGET
+
+    def accuracy(model) -> float:
+        options = {"eval_samples": 2, "max_new_tokens": demo.SETTINGS["max_new_tokens"], "quiet": True}
+        return tutelage.evaluate(model, demo.task(holdout=50), **options).models[0].figures["mean"]
+
+    for seed in range(3):
+        runs.append([])
+        if side == "TRL":
+            importlib.import_module("benchmarks.peer").learn(seed, micro_batch, reached)
+        else:
+            any(reached(*step) for step in importlib.import_module("benchmarks.ours").learning(seed))
+    return runs
+
+
+def product_rate(gpu: bool) -> float:
+    """FLOP/s of the fastest of several large products, in the precision that the trainers use."""
+    import torch
+
+    size, options = (8192, {"device": "cuda", "dtype": torch.bfloat16}) if gpu else (2048, {})
+    matrix, times = torch.randn(size, size, **options), []
+    for _ in range(10):
+        for left in [matrix] if gpu or not torch.backends.mkldnn.is_available() else [matrix, matrix.to_mkldnn()]:
+            started = time.perf_counter()
+            result = torch.nn.functional.linear(left, matrix)
+            if gpu:
+                result[0, 0].item()
+            times.append(time.perf_counter() - started)
+    return 2 * size**3 / min(times)
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

@@ -1,0 +1,68 @@
+"""The work that both trainers are given."""
+
+import random
+from dataclasses import dataclass, replace
+
+from tutelage import demo
+
+SMALL = demo.MODEL, demo.TEACHER
+LARGE = "Qwen/Qwen3-1.7B", "Qwen/Qwen3-4B"
+# SDPO's teacher reads the same words in both trainers.
+HINT, SIBLING = "{question}\n\n{hint}\n\nNow answer the question yourself.", "An answer that was accepted:\n{text}"
+
+
+@dataclass(frozen=True)
+class Workload:
+    method: str
+    prompt_tokens: int
+    new_tokens: int
+    prompts: int = 2
+    group: int = 8
+    trl_micro_batch: int = 4
+    raw: bool = False
+    """Without the chat template, prompts share no token."""
+    gpu: bool = False
+
+    @property
+    def models(self) -> tuple[str, str]:
+        return LARGE if self.gpu else SMALL
+
+    def on_gpu(self) -> "Workload":
+        longer = {"prompt_tokens": 4 * self.prompt_tokens, "new_tokens": 4 * self.new_tokens}
+        return replace(self, **longer, prompts=4 * self.prompts, trl_micro_batch=8, gpu=True)
+
+
+WORKLOADS = {
+    "grpo-long-prompt": Workload("grpo", 251, 32),
+    "grpo-long-answer": Workload("grpo", 55, 128),
+    "sdpo-long-prompt": Workload("sdpo", 251, 32),
+    "opd-long-prompt": Workload("opd", 251, 32),
+    "opd-nothing-shared": Workload("opd", 55, 32, prompts=16, group=1, raw=True),
+}
+
+
+def prompts(workload: Workload, tokenizer, count: int) -> list:
+    """Distinct prompts of exactly `prompt_tokens` tokens, chat template included."""
+    generator, made = random.Random(0), []
+    words = sorted(word for word in tokenizer.get_vocab() if word.isascii() and word.isalpha() and len(word) > 3)
+    for first in generator.sample(words, count):
+        text = first
+        while True:
+            prompt = text if workload.raw else [{"role": "user", "content": text}]
+            rendered = (
+                text
+                if workload.raw
+                else tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
+            )
+            if (missing := workload.prompt_tokens - len(tokenizer.encode(rendered))) == 0:
+                break
+            text += "".join(
+                generator.choices([" the", " ship", " to", " city", " and", " order", " of", " day"], k=missing)
+            )
+        made.append(prompt)
+    return made
+
+
+def alternating(completions, **_):
+    """Never ties a group, and gives every sample a successful sibling."""
+    return [float(index % 2) for index in range(len(completions))]
