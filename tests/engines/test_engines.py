@@ -58,7 +58,7 @@ def test_two_ranks_give_the_samples_gradient_and_metrics_of_one_process(ranks, e
 
 
 def test_the_cases_are_what_they_are_named_for():
-    assert alone("grpo with delta")["metrics"][0]["grpo/clipped_delta"] > 0
+    assert alone("grpo with delta")["metrics"][0]["grpo/clip_delta"] > 0
     assert alone("one rank without a hint")["metrics"][0]["sdpo/hinted"] == 3 / 12
     assert alone("clipping")["change"].norm() == pytest.approx(0.1 * 1024, rel=1e-4)
     metrics = alone("a metric on one rank")["metrics"][0]
@@ -73,6 +73,11 @@ def test_without_a_hint_on_any_rank_the_loss_is_zero_and_no_weight_moves(ranks, 
     assert result["next"]["metrics"][0]["grad_norm"] == pytest.approx(
         expected["next"]["metrics"][0]["grad_norm"], rel=1e-4
     )
+
+
+@pytest.mark.parametrize("engine", cases.ENGINES[1:])
+def test_a_base_in_bfloat16_gives_the_gradient_of_ddp(ranks, engine):
+    assert relative_error(ranks[0][engine, "bfloat16"]["change"], ranks[0]["ddp", "bfloat16"]["change"]) < 1e-4
 
 
 def test_a_disconnected_zero_does_break_zero2():
