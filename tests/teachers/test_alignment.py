@@ -21,7 +21,23 @@ HUB = {
 BYTE_LEVEL, SENTENCEPIECE = ["smollm2", "gpt2"], ["t5", "xlmr", "fallback"]
 NAMES = BYTE_LEVEL + SENTENCEPIECE
 WORDS = ["the", "unbelievable", "Hello", "x", "it's", "café", "Straße", "1234567", "3.14", "2026", "a,b", "(ok)!"]
-ODD = ["naïve", "e\u0301", "ﬁ", "Ａ", "…", "日本語", "한국어", "привет", "😀", "👩‍👩‍👧", "🇫🇷", "\ufffd", "▁", "Ġ", "</s>"]  # noqa: RUF001
+ODD = [
+    "naïve",
+    "e\u0301",
+    "ﬁ",
+    "Ａ",
+    "…",
+    "日本語",
+    "한국어",
+    "привет",
+    "😀",
+    "👩‍👩‍👧",
+    "🇫🇷",
+    "\ufffd",
+    "▁",
+    "Ġ",
+    "</s>",
+]  # noqa: RUF001
 BLANKS = [" ", " ", "  ", "     ", "\n", "\n\n ", "\t", "\r\n", "\xa0"]
 BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 

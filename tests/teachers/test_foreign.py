@@ -43,7 +43,9 @@ def batch_of(trainer, completions):
     batch, tokenizer = trainer.sample(), trainer.policy.tokenizer
     for rollout, tokens in zip(batch.rollouts, completions, strict=True):
         rollout.completion_ids = ids = tokenizer.convert_tokens_to_ids(tokens)
-        full = plain.distribution(trainer.policy.model, rollout.prompt_ids, ids, trainer.options.temperature, len(tokenizer))
+        full = plain.distribution(
+            trainer.policy.model, rollout.prompt_ids, ids, trainer.options.temperature, len(tokenizer)
+        )
         rollout.logprobs = plain.at(full, ids).tolist()
     return batch
 
