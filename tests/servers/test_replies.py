@@ -42,7 +42,7 @@ def test_the_engine_the_model_and_its_length_are_discovered():
 
 def test_one_of_several_models_must_be_named():
     with Loopback(lambda *_: {"data": [{"id": "a"}, {"id": "b"}]}) as loopback:
-        with pytest.raises(UsageError, match="a, b. Name one with served_model"):
+        with pytest.raises(UsageError, match=r"a, b. Name one with served_model"):
             connect(loopback)
         assert connect(loopback, "b").model == "b"
 

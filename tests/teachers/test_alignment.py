@@ -25,7 +25,7 @@ ODD = [
     "naïve",
     "e\u0301",
     "ﬁ",
-    "Ａ",
+    "\uff21",
     "…",
     "日本語",
     "한국어",
@@ -37,7 +37,7 @@ ODD = [
     "▁",
     "Ġ",
     "</s>",
-]  # noqa: RUF001
+]
 BLANKS = [" ", " ", "  ", "     ", "\n", "\n\n ", "\t", "\r\n", "\xa0"]
 BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 
