@@ -7,21 +7,12 @@ from functools import partial
 
 from playwright.sync_api import expect
 
-import tutelage
-from tests import tiny
 from tests.report import folders
+from tests.report.parts import cells, chart
 from tutelage.report import follow, run
 from tutelage.report import page as pages
 
 TABS = ("Overview", "Held-out answers", "Rollouts", "Settings")
-
-
-def chart(page, title):
-    return page.locator(".chart").filter(has=page.get_by_role("heading", name=title, exact=True, include_hidden=True))
-
-
-def cells(page):
-    return [row.locator("th, td").all_inner_texts() for row in page.locator(".verdict tbody tr").all()]
 
 
 def painted(figure, colour):
@@ -33,29 +24,11 @@ def painted(figure, colour):
     return figure.locator("canvas").evaluate(script, list(bytes.fromhex(colour + "ff")))
 
 
-def test_a_real_run_is_shown_as_it_was_logged(view, model_folder, tmp_path):
-    options = {"steps": 2, "prompts_per_step": 1, "group_size": 4, "max_new_tokens": 6, "eval_samples": 1}
-    signals = [tutelage.GRPO(), tutelage.SDPO()]
-    result = tutelage.train(model_folder, tiny.task(holdout=2), signals, out=tmp_path / "real", quiet=True, **options)
-    page = view(result.folder)
-    assert cells(page)[0][1:3] == [f"{result.before:.3f}", f"{result.after:.3f}"]
-    expect(chart(page, "sdpo/divergence").locator("canvas")).to_be_visible()
-    page.get_by_role("tab", name="Rollouts").click()
-    logged = [record for record in folders.lines(result.folder, "rollouts") if record["step"] == 2]
-    assert any("hint_prompt" in record for record in logged)
-    for card, record in zip(page.locator(".rollout").all(), logged, strict=True):
-        assert card.locator(".lane").all_inner_texts() == list(record["signals"])
-        assert "".join(card.locator(".hint").all_text_contents()) == record.get("hint_prompt", "")
-        for lane, marks in zip(card.locator(".tokens").all(), record["signals"].values(), strict=True):
-            assert lane.text_content().replace("\u21b5", "") == "".join(record["tokens"])
-            classes = lane.locator(".token").evaluate_all("tokens => tokens.map(token => token.classList[1] ?? '')")
-            assert classes == ["up" if push > 0 else "down" if push < 0 else "" for push in marks["push"]]
-
-
 def test_the_verdict_knows_which_way_is_better(view, folder):
+    # The squares of the differences sum to 4.1, so the margin is 2.262 * sqrt((4.1 + 1.5) / 9 / 10).
     assert cells(view(folder)) == [
-        ["sampled", "0.200", "0.900", "+0.700", "+0.217 to +1.183", "", "Better"],
-        ["greedy", "0.800", "0.100", "\u22120.700", "\u22121.183 to \u22120.217", "", "Worse"],
+        ["sampled", "0.200", "0.900", "+0.700", "+0.136 to +1.264", "", "Better"],
+        ["greedy", "0.800", "0.100", "\u22120.700", "\u22121.264 to \u22120.136", "", "Worse"],
     ]
     summary = json.loads((folder / "summary.json").read_text()) | {"metric": "divergence"}
     summary["greedy"]["interval"] = [-1, 0.01]

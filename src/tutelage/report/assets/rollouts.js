@@ -69,7 +69,7 @@ function rolloutCard(rollout, group, lenses, pattern) {
     ? tokenLines(rollout.detail, lenses, pattern)
     : el("div.text.bounded", {}, marked(rollout.text, pattern));
   const told = [
-    rollout.feedback && [el("h4", {}, "Feedback"), el("div.text.bounded", {}, marked(rollout.feedback, pattern))],
+    rollout.feedback && [el("h4", {}, "Feedback"), el("div.text.bounded.feedback", {}, marked(rollout.feedback, pattern))],
     rollout.hinted && hintBox(rollout, group.prompt),
   ].filter(Boolean);
   const own = el("div.own", {}, el("header", {}, facts), completion);

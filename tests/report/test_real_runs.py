@@ -1,0 +1,117 @@
+"""Folders that `train` wrote, so that the page and the format cannot drift apart."""
+
+import math
+from functools import partial
+
+import pytest
+from playwright.sync_api import expect
+
+import tutelage
+from tests import tiny
+from tests.report import folders
+from tests.report.parts import cells, chart, number
+from tutelage import GRPO, OPD, SDPO
+from tutelage.report import follow, run
+
+
+@pytest.fixture
+def train(model_folder, tmp_path):
+    small = {"steps": 2, "prompts_per_step": 1, "group_size": 4, "max_new_tokens": 6, "eval_samples": 1, "lr": 1e-2}
+    return partial(tutelage.train, model_folder, out=tmp_path / "real", quiet=True, **small)
+
+
+def logged(result, log, step):
+    return [record for record in folders.lines(result.folder, log) if record["step"] == step]
+
+
+def assert_verdict(page, result):
+    for row, side in zip(cells(page), (result, result.greedy), strict=True):
+        shown = [*row[1:4], *row[4].split(" to ")]
+        assert list(map(number, shown)) == pytest.approx([side.before, side.after, side.change, *side.interval], abs=5e-4)
+
+
+def assert_tokens(card, record):
+    assert card.locator(".lane").all_inner_texts() == list(record["signals"])
+    mask = record.get("mask", [True] * len(record["tokens"]))
+    for lane, marks in zip(card.locator(".tokens").all(), record["signals"].values(), strict=True):
+        assert lane.text_content().replace("\u21b5", "") == "".join(record["tokens"])
+        assert lane.locator(".token").evaluate_all("tokens => tokens.map(token => token.classList[1] ?? '')") == [
+            "given" if not own else "up" if push > 0 else "down" if push < 0 else ""
+            for own, push in zip(mask, marks["push"], strict=True)
+        ]
+
+
+def test_a_run_of_all_three_signals_is_shown_as_it_was_logged(view, train, teacher_folder):
+    result = train(tiny.task(holdout=3), [GRPO(beta=0.1), SDPO(), OPD(teacher_folder)], eval_every=1)
+    page = view(result.folder)
+    expect(page.locator(".subtitle")).to_contain_text("grpo + sdpo + opd")
+    assert_verdict(page, result)
+
+    (metrics,) = logged(result, "metrics", 2)
+    assert {"length", "entropy", "grpo/kl", "grpo/clip_high", "sdpo/divergence", "opd/divergence"} <= metrics.keys()
+    for name in metrics.keys() - {"step", "reward/with_feedback"}:
+        assert number(chart(page, name).locator(".readout b").text_content()) == pytest.approx(metrics[name], rel=1e-3)
+    expect(page.get_by_role("heading", name="Other")).to_have_count(0)  # Every built-in metric has its section.
+    heldout = chart(page, "held-out reward").locator(".readout b").all_inner_texts()
+    assert list(map(number, heldout)) == pytest.approx([result.after, result.greedy.after], rel=1e-3)
+
+    page.get_by_role("tab", name="Held-out answers").click()
+    pairs = zip(logged(result, "evaluations", 0), logged(result, "evaluations", 2), strict=True)
+    assert page.locator(".pair .text").all_text_contents() == [e["completions"][1] for pair in pairs for e in pair]
+
+    page.get_by_role("tab", name="Rollouts").click()
+    records = logged(result, "rollouts", 2)
+    cards = list(zip(page.locator(".rollout").all(), records, strict=True))
+    for card, record in cards:
+        assert_tokens(card, record)
+        assert "".join(card.locator(".hint").all_text_contents()) == record.get("hint_prompt", "")
+        assert "".join(card.locator(".feedback").all_text_contents()) == (record["feedback"] or "")
+    card, record = next(pair for pair in cards if pair[1]["signals"].keys() == {"grpo", "sdpo", "opd"})
+    card.locator(".token").first.hover()
+    facts = dict(zip(*(page.locator(f"#tip {tag}").all_inner_texts() for tag in ("span", "b")), strict=True))
+    logprobs = {f"{name} teacher": record["signals"][name]["teacher_logprobs"] for name in ("sdpo", "opd")}
+    for name, values in (logprobs | {"student, when sampling": record["logprobs"]}).items():
+        assert number(facts[name]) == pytest.approx(100 * math.exp(values[0]), rel=5e-3)
+
+
+def test_a_run_without_a_reward_is_judged_on_its_divergence(view, train, teacher_folder):
+    result = train(tiny.task(None, holdout=3), OPD(teacher_folder))
+    page = view(result.folder)
+    expect(page.locator("#verdict")).to_contain_text("Mean divergence on 3 held-out prompts; lower is better")
+    assert_verdict(page, result)
+    expect(chart(page, "opd/divergence").locator("canvas")).to_be_visible()
+    expect(chart(page, "reward")).to_have_count(0)
+    page.get_by_role("tab", name="Rollouts").click()
+    assert_tokens(page.locator(".rollout").first, logged(result, "rollouts", 2)[0])
+    expect(page.locator(".browser")).not_to_contain_text("reward")
+
+
+class Again:
+    def step(self, reply):
+        return "again"
+
+
+def test_other_turns_are_not_coloured_in_a_run_without_a_holdout(view, train):
+    result = train(tiny.task(environment=Again, max_turns=2), GRPO(), steps=1, max_new_tokens=60)
+    page = view(result.folder)
+    expect(page.locator("#verdict")).to_contain_text("Set --holdout")
+    expect(page.locator(".subtitle")).not_to_contain_text("unfinished")
+    page.get_by_role("tab", name="Rollouts").click()
+    for card, record in zip(page.locator(".rollout").all(), logged(result, "rollouts", 1), strict=True):
+        assert_tokens(card, record)
+        expect(card).to_contain_text(f"tokens {sum(record.get('mask', [True] * len(record['tokens'])))}")
+    assert "again" in "".join(page.locator(".token.given").all_text_contents())
+
+
+def test_a_run_is_followed_while_it_trains(train, tmp_path, monkeypatch):
+    monkeypatch.setattr(follow, "_PAUSE_SECONDS", 0)
+    folder, seen = tmp_path / "real", []
+    versions = follow.follow([folder], folder / "report.html", partial(run.read, room=run.Room()))
+    result = train(tiny.task(holdout=3), GRPO(), eval_every=1, callback=lambda _: seen.extend(next(versions)))
+    seen += [one for runs in versions for one in runs]
+    assert [(one["done"], one["rollouts"]["logged"], one["verdictStep"], one["finished"]) for one in seen] == [
+        (1, 4, None, False),
+        (2, 8, 1, False),
+        (2, 8, None, True),
+    ]
+    assert seen[-1]["verdict"]["sampled"]["after"] == result.after
