@@ -10,7 +10,7 @@ import tutelage
 from tests import tiny
 from tests.report import folders
 from tests.report.parts import cells, chart, number
-from tutelage import GRPO, OPD, SDPO
+from tutelage import GRPO, OPD, SDPO, Score
 from tutelage.report import follow, run
 
 
@@ -18,6 +18,10 @@ from tutelage.report import follow, run
 def train(model_folder, tmp_path):
     small = {"steps": 2, "prompts_per_step": 1, "group_size": 4, "max_new_tokens": 6, "eval_samples": 1, "lr": 1e-2}
     return partial(tutelage.train, model_folder, out=tmp_path / "real", quiet=True, **small)
+
+
+def told(completion):
+    return Score(tiny.checksum(completion), feedback=f"not {completion}")
 
 
 def logged(result, log, step):
@@ -42,14 +46,14 @@ def assert_tokens(card, record):
 
 
 def test_a_run_of_all_three_signals_is_shown_as_it_was_logged(view, train, teacher_folder):
-    result = train(tiny.task(holdout=3), [GRPO(beta=0.1), SDPO(), OPD(teacher_folder)], eval_every=1)
+    result = train(tiny.task(told, holdout=3), [GRPO(beta=0.1), SDPO(), OPD(teacher_folder)], eval_every=1)
     page = view(result.folder)
     expect(page.locator(".subtitle")).to_contain_text("grpo + sdpo + opd")
     assert_verdict(page, result)
 
     (metrics,) = logged(result, "metrics", 2)
     assert {"length", "entropy", "grpo/kl", "grpo/clip_high", "sdpo/divergence", "opd/divergence"} <= metrics.keys()
-    for name in metrics.keys() - {"step", "reward/with_feedback"}:
+    for name in metrics.keys() - {"step", "reward/told"}:
         assert number(chart(page, name).locator(".readout b").text_content()) == pytest.approx(metrics[name], rel=1e-3)
     expect(page.get_by_role("heading", name="Other")).to_have_count(0)  # Every built-in metric has its section.
     heldout = chart(page, "held-out reward").locator(".readout b").all_inner_texts()
@@ -65,7 +69,7 @@ def test_a_run_of_all_three_signals_is_shown_as_it_was_logged(view, train, teach
     for card, record in cards:
         assert_tokens(card, record)
         assert "".join(card.locator(".hint").all_text_contents()) == record.get("hint_prompt", "")
-        assert "".join(card.locator(".feedback").all_text_contents()) == (record["feedback"] or "")
+        assert "".join(card.locator(".feedback").all_text_contents()) == record["feedback"]
     card, record = next(pair for pair in cards if pair[1]["signals"].keys() == {"grpo", "sdpo", "opd"})
     card.locator(".token").first.hover()
     facts = dict(zip(*(page.locator(f"#tip {tag}").all_inner_texts() for tag in ("span", "b")), strict=True))
@@ -83,7 +87,7 @@ def test_a_run_without_a_reward_is_judged_on_its_divergence(view, train, teacher
     expect(chart(page, "reward")).to_have_count(0)
     page.get_by_role("tab", name="Rollouts").click()
     assert_tokens(page.locator(".rollout").first, logged(result, "rollouts", 2)[0])
-    expect(page.locator(".browser")).not_to_contain_text("reward")
+    expect(page.locator("#panel-rollouts")).not_to_contain_text("reward")
 
 
 class Again:

@@ -12,7 +12,8 @@ runs.forEach((run, index) => {
   run.colour = `--run-${index % COLOURS}`;
   run.dash = DASHES[index % DASHES.length];
   for (const table of [run.metrics, run.heldout]) table.columns = new Map(table.columns);
-  run.better = run.metric === "divergence" ? -1 : 1;
+  run.rewarded = run.metric !== "divergence";
+  run.better = run.rewarded ? 1 : -1;
 });
 
 function unpack([text, feedback, reward, advantage, length, truncated, hinted, update, parts], index, group) {
@@ -27,7 +28,7 @@ function groupsOf(run) {
     const rewards = rollouts.map((rollout) => rollout.reward).filter((reward) => reward != null);
     const [low, high] = extent(rewards);
     const mean = rewards.length ? rewards.reduce((sum, reward) => sum + reward) / rewards.length : null;
-    return { ...group, id: `${group.step}/${group.group}`, rollouts, low, high, mean };
+    return { ...group, run, id: `${group.step}/${group.group}`, rollouts, low, high, mean };
   });
   return run.groups;
 }

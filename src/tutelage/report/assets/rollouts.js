@@ -1,26 +1,29 @@
 // The rollouts by step and group: a list of groups, and the chosen one in full.
 
 const GROUPS_PER_PAGE = 50;
+const differs = (group) => group.low < group.high;
+const NEEDS_REWARD = true;
 const FILTERS = [
   ["All", () => true],
-  ["Above their group", (rollout, group) => rollout.reward != null && group.low < group.high && rollout.reward > group.mean],
-  ["Below their group", (rollout, group) => rollout.reward != null && group.low < group.high && rollout.reward < group.mean],
-  ["In groups that differ", (_, group) => group.low < group.high],
-  ["In tied groups", (_, group) => group.low === group.high],
+  ["Above their group", ({ reward }, group) => reward != null && differs(group) && reward > group.mean, NEEDS_REWARD],
+  ["Below their group", ({ reward }, group) => reward != null && differs(group) && reward < group.mean, NEEDS_REWARD],
+  ["In groups that differ", (_, group) => differs(group), NEEDS_REWARD],
+  ["In tied groups", (_, group) => group.low === group.high, NEEDS_REWARD],
   ["With a hint", (rollout) => rollout.hinted],
-  ["With feedback", (rollout) => rollout.feedback],
+  ["With feedback", (rollout) => rollout.feedback, NEEDS_REWARD],
   ["Truncated", (rollout) => rollout.truncated],
-  ["Unscored", (rollout) => rollout.reward == null],
-  ["In replaced groups", (rollout) => rollout.update == null],
+  ["Unscored", (rollout) => rollout.reward == null, NEEDS_REWARD],
+  ["In replaced groups", (rollout) => rollout.update == null, NEEDS_REWARD],
   ["With token colours", (rollout) => rollout.detail?.marks.length],
 ];
 const ORDERS = [
   ["Latest first", (a, b) => b.step - a.step],
   ["Earliest first", (a, b) => a.step - b.step],
-  ["Lowest reward", (a, b) => (a.mean ?? Number.MAX_VALUE) - (b.mean ?? Number.MAX_VALUE)],
-  ["Highest reward", (a, b) => (b.mean ?? -Number.MAX_VALUE) - (a.mean ?? -Number.MAX_VALUE)],
+  ["Lowest reward", (a, b) => (a.mean ?? Number.MAX_VALUE) - (b.mean ?? Number.MAX_VALUE), NEEDS_REWARD],
+  ["Highest reward", (a, b) => (b.mean ?? -Number.MAX_VALUE) - (a.mean ?? -Number.MAX_VALUE), NEEDS_REWARD],
 ];
-const numbered = (entries) => entries.map(([label], index) => [index, label]);
+const offered = (entries, run) =>
+  entries.flatMap(([label, , needsReward], index) => (needsReward && !run.rewarded ? [] : [[index, label]]));
 
 /** The groups with a rollout that passes the filters, each with those that do. */
 function matching(run, pattern) {
@@ -57,7 +60,7 @@ function rolloutCard(rollout, group, lenses, pattern) {
   const fact = (name, value) => el("span.fact", {}, `${name} `, el("b", {}, value));
   const facts = [
     el("span.ordinal", {}, `#${rollout.index + 1}`),
-    fact("reward", figure(rollout.reward)),
+    group.run.rewarded && fact("reward", figure(rollout.reward)),
     rollout.parts.map(([name, value]) => fact(name, figure(value))),
     rollout.advantage != null && fact("advantage", signed(rollout.advantage)),
     fact("tokens", whole(rollout.length)),
@@ -78,7 +81,8 @@ function rolloutCard(rollout, group, lenses, pattern) {
 
 function groupView({ group, shown }, lenses, pattern) {
   const some = shown.length < group.rollouts.length ? `${shown.length} of ` : "";
-  const about = `${some}${counted(group.rollouts.length, "rollout")}, mean reward ${figure(group.mean)}`;
+  const mean = group.run.rewarded ? `, mean reward ${figure(group.mean)}` : "";
+  const about = some + counted(group.rollouts.length, "rollout") + mean;
   const step = `--steps ${group.step} ${group.step}`;
   return [
     el(
@@ -161,8 +165,7 @@ class Browser {
       "div.option",
       { ...attributes, onclick: () => this.select(index, true) },
       el("span.where", {}, el("b", {}, `Step ${group.step}`), ` \u00b7 ${group.group}`),
-      rewardBars(group, this.range),
-      el("span.mean", {}, figure(group.mean, 2)),
+      this.run.rewarded && [rewardBars(group, this.range), el("span.mean", {}, figure(group.mean, 2))],
       el("span.gist", {}, (group.prompt.split("\nuser: ").pop() || group.rollouts[0].text).slice(0, 120)),
     );
   }
@@ -195,8 +198,8 @@ function rollouts() {
     runs.length > 1 && runMenu,
     input("From step", "from", { type: "number", min: 0, placeholder: first }, filter),
     input("To step", "to", { type: "number", min: 0, placeholder: last }, filter),
-    menu("Show", "filter", numbered(FILTERS), filter),
-    menu("Order", "order", numbered(ORDERS), filter),
+    menu("Show", "filter", offered(FILTERS, run), filter),
+    menu("Order", "order", offered(ORDERS, run), filter),
     menu("Colour by", "lens", lenses, () => browser.select(browser.index)),
   );
   browser.filter();
