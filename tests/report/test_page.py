@@ -132,6 +132,16 @@ def test_a_token_tells_what_each_signal_did_to_it(view, folder):
     expect(second.locator(".token:not(.up, .down)")).to_have_count(500)
 
 
+def test_a_long_rollout_is_not_repeated_for_a_signal_that_treats_all_its_tokens_alike(view, folder):
+    records = [folders.rollout(1, 0, index, 50) for index in range(3)]
+    records[1]["signals"]["grpo"]["push"][7] = 0  # Clipped.
+    del records[2]["signals"]["sdpo"]
+    folders.write(folder, "rollouts", records)
+    cards = view(folder, tab="rollouts").locator(".rollout").all()
+    assert [card.locator(".even").all_inner_texts() for card in cards] == [["\u22121 on every token"], [], []]
+    assert [card.locator(".tokens").count() for card in cards] == [1, 2, 1]
+
+
 def test_the_keyboard_reaches_a_chart_a_group_and_a_token(view, folder):
     page = view(folder)
 

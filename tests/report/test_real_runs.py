@@ -55,7 +55,7 @@ def test_a_run_of_all_three_signals_is_shown_as_it_was_logged(view, train, teach
     assert {"length", "entropy", "grpo/kl", "grpo/clip_high", "sdpo/divergence", "opd/divergence"} <= metrics.keys()
     for name in metrics.keys() - {"step", "reward/told"}:
         assert number(chart(page, name).locator(".readout b").text_content()) == pytest.approx(metrics[name], rel=1e-3)
-    expect(page.get_by_role("heading", name="Other")).to_have_count(0)  # Every built-in metric has its section.
+    expect(chart(page, "reward/told")).to_have_count(0)  # It would repeat the reward.
     heldout = chart(page, "held-out reward").locator(".readout b").all_inner_texts()
     assert list(map(number, heldout)) == pytest.approx([result.after, result.greedy.after], rel=1e-3)
 

@@ -6,7 +6,7 @@ const SECTIONS = [
   ["Sampler", /^sampler\//],
   ["Loss, divergence and clipping", /^(loss|grad_norm|lr|skipped_updates)$|\/(divergence|kl|clip_\w+)$/],
   ["Time and tokens", /(^|[_/])(seconds|tokens)$/],
-  ["Samples and hints", /^(tied|identical|truncated|unscored|replaced_groups|reward_timeouts)$|\/hint(ed|_\w+)$/],
+  ["Samples and hints", /^(tied|identical|truncated|unscored|replaced_groups|reward_timeouts|turns|tool_\w+)$|\/(aligned|hint(ed|_\w+))$/],
   ["Other", /^/],
 ];
 const MEANINGS = new Map([
@@ -24,9 +24,14 @@ const MEANINGS = new Map([
   ["identical", "share of groups"],
   ["truncated", "share of samples"],
   ["hinted", "share of samples"],
+  ["hint_sibling", "share of samples"],
+  ["hint_feedback", "share of samples"],
+  ["aligned", "share of tokens"],
 ]);
 const MAIN_METRICS = ["reward", "length", "entropy"];
 const CHART_HEIGHT = 150;
+
+const isPart = (name) => name.startsWith("reward/");
 
 /** A moving average that starts without bias toward zero, and leaves gaps as they are. */
 function smoothed(values, decay) {
@@ -155,7 +160,11 @@ function isConstant({ lines }) {
 }
 
 /** A task's only reward is logged under its own name too. */
-const sameValues = (a, b) => runs.every(({ metrics: { columns } }) => `${columns.get(a)}` === `${columns.get(b)}`);
+function repeatsReward(name) {
+  const repeats = ({ metrics: { columns } }) =>
+    [...columns.keys()].filter(isPart).length === 1 && `${columns.get(name)}` === `${columns.get("reward")}`;
+  return isPart(name) && runs.filter((run) => run.metrics.columns.has(name)).every(repeats);
+}
 
 const charts = [];
 
@@ -163,17 +172,15 @@ function curves() {
   const sections = new Map(SECTIONS.map(([title]) => [title, []]));
   const constant = [];
   for (const name of new Set(runs.flatMap((run) => [...run.metrics.columns.keys()]))) {
+    if (repeatsReward(name)) continue;
     const [title] = SECTIONS.find(([, pattern]) => pattern.test(name));
     const meaning = title === "Other" || /^(reward|sampler)\//.test(name) ? "" : MEANINGS.get(name.split("/").pop());
     const chart = new Chart(name, meaning, linesOf("metrics", name));
     (isConstant(chart) && !MAIN_METRICS.includes(name) ? constant : sections.get(title)).push([name, chart]);
   }
-  const rank = ([name]) => Number(name.startsWith("reward/"));
   const learning = sections.get("Learning");
   learning.push(...heldoutCharts().map((chart) => ["held-out", chart]));
-  learning.sort((a, b) => rank(a) - rank(b));
-  const parts = learning.filter(rank);
-  if (parts.length === 1 && sameValues(parts[0][0], "reward")) learning.pop();
+  learning.sort(([a], [b]) => isPart(a) - isPart(b));
   charts.push(...[...sections.values(), constant].flat().map(([, chart]) => chart));
   if (!charts.length) return empty("No step has finished yet.");
 

@@ -58,7 +58,7 @@ function themeButton() {
 function subtitle() {
   const progress = ({ finished, done, planned }) =>
     finished ? counted(done, "step") : `unfinished, at step ${whole(done)}${planned ? ` of ${whole(planned)}` : ""}`;
-  if (runs.length > 1) return runs.map((run) => el("span", {}, runLabel(run), ` ${progress(run)}`));
+  if (runs.length > 1) return runs.map((run) => el("span", {}, runLabel(run), ` \u00b7 ${progress(run)}`));
   const [run] = runs;
   const facts = [run.model, run.signals.join(" + "), progress(run), counted(run.rollouts.logged, "rollout")];
   return facts.filter(Boolean).map((fact) => el("span", {}, fact));

@@ -1,6 +1,7 @@
 // A rollout's tokens, coloured by what the signals did to them.
 
 const TOKENS_AT_FIRST = 400;
+const LONG_ROLLOUT = 40;
 const TEACHER = "teacher_logprobs";
 const tip = document.getElementById("tip");
 
@@ -107,15 +108,26 @@ function tokensMatching(tokens, pattern) {
   return matches.flatMap((match) => owners.slice(match.index, match.index + match[0].length));
 }
 
+/** A sentence in place of the tokens, if the lens gives them all the same value to within 1%. */
+function evenLine(detail, lens) {
+  const values = lens.valuesOf(detail).filter((_, index) => detail.mask[index] !== 0);
+  const [low, high] = extent(values);
+  if (values.includes(null) || high - low > 0.01 * Math.abs(high)) return null;
+  return el("div.text.even", {}, tokenSpan({ tokens: [`${signed(high)} on every token`], mask: [] }, 0, high, lens));
+}
+
 /** The completion once for each of the lenses that has something to say about it. */
 function tokenLines(detail, lenses, pattern) {
   const found = pattern ? tokensMatching(detail.tokens, pattern) : [];
   const active = lenses.filter((lens) => lens.valuesOf(detail));
+  // A long text is not repeated just to be painted in one colour.
+  const even = active.map((lens) => detail.tokens.length > LONG_ROLLOUT && evenLine(detail, lens));
+  if (even.every(Boolean)) even.pop();
   const node = el("div.lanes");
   const draw = (count) => {
-    const lanes = (active.length ? active : [null]).map((lens) => [
+    const lanes = (active.length ? active : [null]).map((lens, index) => [
       el("span.lane", {}, lens?.label ?? "no push"),
-      tokenLine(detail, lens, count, found),
+      even[index] || tokenLine(detail, lens, count, found),
     ]);
     const total = detail.tokens.length;
     const onclick = () => draw(total).querySelector(".tokens").focus();
