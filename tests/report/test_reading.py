@@ -68,6 +68,15 @@ def test_thinning_takes_whole_groups_from_every_step_in_turn(tmp_path):
     assert all(group in everything for group in groups)
 
 
+def test_rollouts_read_without_their_tokens_keep_all_their_text(folder):
+    lookalike = '{"logprobs": [-1.5, null], "push": [1e-05]} \\"push": [2]'
+    records = folders.lines(folder, "rollouts")
+    folders.write(folder, "rollouts", [r | {"completion": lookalike, "feedback": ": [1]"} for r in records])
+    whole, bare = (read(folder, **room)["rollouts"]["groups"] for room in ({}, {"tokens": 0}))
+    assert all(group.pop("details") for group in whole)
+    assert bare == whole and bare[0]["rows"][0][:2] == [lookalike, ": [1]"]
+
+
 def test_a_range_of_steps_gets_all_the_room(folder):
     room = 2 * len(encode(read(folder)["rollouts"]["groups"][0]["details"]))
     groups = read(folder, (3, 3), tokens=room)["rollouts"]["groups"]

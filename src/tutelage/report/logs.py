@@ -15,6 +15,8 @@ from tutelage.errors import UsageError
 Record = dict[str, Any]
 
 _START = re.compile(rb'\{"step": (\d{1,15}), "group": (\d{1,15}),')
+# Cannot match within a string, where a quote always follows a backslash.
+_TOKEN_VALUES = re.compile(rb'": \[(?:(?<=logprobs": \[)|(?<=push": \[))[-+.0-9e, nul]*\]')
 
 
 class Log:
@@ -38,10 +40,12 @@ class Log:
             offset += len(line)
         return offsets
 
-    def at(self, offsets: Iterable[int]) -> Iterator[Record]:
+    def at(self, offsets: Iterable[int], *, token_values: bool) -> Iterator[Record]:
+        """Without `token_values`, the lists of log-probabilities and pushes may be empty: they are slow to parse."""
         for offset in offsets:
             self._file.seek(offset)
-            if record := self._parse(self._file.readline()):
+            line = self._file.readline()
+            if record := self._parse(line if token_values else _TOKEN_VALUES.sub(b'": []', line)):
                 yield record
 
     def _parse(self, line: bytes) -> Record | None:
@@ -57,7 +61,7 @@ class Log:
 def opened(path: Path, notes: list[str]) -> Iterator[Log]:
     """A missing log is an empty one. Damage is reported in `notes`."""
     try:
-        with path.open("rb") if path.exists() else io.BytesIO() as file:
+        with path.open("rb", buffering=1 << 16) if path.exists() else io.BytesIO() as file:
             log = Log(file)
             yield log
     except OSError as error:

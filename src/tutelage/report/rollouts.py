@@ -17,7 +17,7 @@ def read(log: Log, text_bytes: int, token_bytes: int, steps: tuple[int, int] | N
         if text_bytes <= 0:
             break
         # A resumed run may have rewritten the log since it was indexed.
-        records = [record for record in log.at(index[key]) if record["step"] == key[0]]
+        records = [record for record in log.at(index[key], token_values=token_bytes > 0) if record["step"] == key[0]]
         logged -= len(index[key]) - len(records)
         if records:
             prompt = prompt_text(records[0].get("prompt"))
