@@ -112,7 +112,7 @@ function tokensMatching(tokens, pattern) {
 function evenLine(detail, lens) {
   const values = lens.valuesOf(detail).filter((_, index) => detail.mask[index] !== 0);
   const [low, high] = extent(values);
-  if (values.includes(null) || high - low > 0.01 * Math.abs(high)) return null;
+  if (!values.length || values.includes(null) || high - low > 0.01 * Math.abs(high)) return null;
   return el("div.text.even", {}, tokenSpan({ tokens: [`${signed(high)} on every token`], mask: [] }, 0, high, lens));
 }
 
