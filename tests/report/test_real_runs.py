@@ -31,7 +31,9 @@ def logged(result, log, step):
 def assert_verdict(page, result):
     for row, side in zip(cells(page), (result, result.greedy), strict=True):
         shown = [*row[1:4], *row[4].split(" to ")]
-        assert list(map(number, shown)) == pytest.approx([side.before, side.after, side.change, *side.interval], abs=5e-4)
+        assert list(map(number, shown)) == pytest.approx(
+            [side.before, side.after, side.change, *side.interval], abs=5e-4
+        )
 
 
 def assert_tokens(card, record):
