@@ -1,4 +1,5 @@
 import os
+import re
 
 import pytest
 
@@ -19,3 +20,38 @@ def teacher_folder(tmp_path_factory):
     from tests import tiny
 
     return tiny.save(tiny.model("qwen3", seed=1, vocab_size=144), tmp_path_factory.mktemp("teacher"))
+
+
+@pytest.fixture(scope="session")
+def stand_ins(tmp_path_factory):
+    """For each real model, a tiny random one with its tokenizer."""
+    from transformers import AutoTokenizer
+
+    from tests import tiny
+    from tutelage import demo
+
+    folders = {}
+    for seed, name in enumerate([demo.MODEL, demo.TEACHER, "openai-community/gpt2"]):
+        tokenizer, folders[name] = AutoTokenizer.from_pretrained(name), str(tmp_path_factory.mktemp("stand-in"))
+        model = tiny.model(seed=seed, vocab_size=len(tokenizer), hidden_size=16, max_position_embeddings=2048)
+        model.generation_config.eos_token_id = tokenizer.eos_token_id
+        model.save_pretrained(folders[name])
+        tokenizer.save_pretrained(folders[name])
+    return folders
+
+
+@pytest.fixture
+def miniature(stand_ins, tmp_path, monkeypatch):
+    """Shrinks an example's source to stand-in models, two steps and three held-out prompts, in an empty folder."""
+    from tutelage import demo
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(demo, "MODEL", stand_ins[demo.MODEL])
+    monkeypatch.setattr(demo, "TEACHER", stand_ins[demo.TEACHER])
+
+    def shrink(source):
+        for name, folder in stand_ins.items():
+            source = source.replace(name, folder)
+        return re.sub(r"\bholdout=[1-9]\d+", "holdout=3", re.sub(r"\bsteps=\d\d+", "steps=2", source))
+
+    return shrink

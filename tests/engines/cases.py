@@ -180,9 +180,7 @@ def run(engine, folder, out, steps, **options):
 def main(folder):
     results = {}
     for engine in ENGINES:
-        for name, case in (
-            CASES | {"no hint": without_any_hint, "held": held, "failure": with_a_failing_reward}
-        ).items():
+        for name, case in (CASES | OTHERS).items():
             print(RANK, engine, name, flush=True)
             results[engine, name] = case(engine)
         for rank in (0, 4):

@@ -111,7 +111,8 @@ def their_reward(completions, **_):
         ({"objective": "cispo", "cispo_cap": 1.2}, {"loss_type": "cispo", "epsilon_high": 1.2}),
         ({"objective": "sapo", "aggregation": "sequence"}, {"loss_type": "sapo"}),
         ({"beta": 0.5}, {"beta": 0.5}),
-        ({"entropy_bonus": 0.3}, {"entropy_coef": 0.3}),
+        # TRL averages the entropy over each micro-batch, so it gets only one.
+        ({"entropy_bonus": 0.3}, {"entropy_coef": 0.3, "micro_batch": PROMPTS * GROUP}),
         ({"mask_truncated": True}, {"mask_truncated_completions": True}),
     ],
     ids=str,

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import warnings
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -73,6 +74,7 @@ class ZeRO(_Lockstep):
 
     def __init__(self, policy: Policy, options: OptimizerOptions) -> None:
         self._deepspeed = deepspeed = import_extra("deepspeed", "deepspeed", f"engine={policy.engine}")
+        warnings.filterwarnings("ignore", r"`torch\.distributed\..*` is deprecated", FutureWarning)  # At every call.
         logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
         deepspeed.init_distributed(torch.distributed.get_backend())
         network, stage = policy.network, 3 if policy.engine == "zero3" else 2
@@ -87,6 +89,8 @@ class ZeRO(_Lockstep):
             # Whole layers are gathered, so that ranks agree on the collectives whichever experts they use.
             for layer in layers_of(policy.model):
                 deepspeed.utils.set_z3_leaf_module(layer, True)
+            # A layer's weights are released when its input has its gradient, which a frozen embedding would not wait for.
+            policy.model.enable_input_require_grads()
             deepspeed.zero.Init(module=network, config_dict_or_path=config, dtype=torch.float32)
             for weight in policy.model.get_output_embeddings().parameters():
                 deepspeed.zero.register_external_parameter(network, weight)
