@@ -57,6 +57,14 @@ def test_refusals_and_redirects_are_neither_repeated_nor_followed(server, status
     assert len(server.requests) == 1
 
 
+@pytest.mark.parametrize(("status", "attempts"), [(400, 1), (500, 4)])
+def test_an_error_under_status_200_is_an_error(server, pauses, status, attempts):
+    server.tamper = lambda _: {"error": {"message": "The engine is dead", "code": status}}
+    with pytest.raises(ServerError, match=f"{status}: The engine is dead"):
+        client(server).call(PATH, {})
+    assert len(server.requests) == attempts
+
+
 def test_the_key_is_sent_and_never_shown(server, monkeypatch):
     monkeypatch.setenv("TUTELAGE_TEACHER_API_KEY", "sesame\n")
     server.key = "sesame"

@@ -1,6 +1,7 @@
 """JSON over HTTP, with timeouts and bounded retries."""
 
 import http.client
+import io
 import json
 import os
 import re
@@ -53,7 +54,7 @@ class Client:
             asked = 0.0
             try:
                 with self._opener.open(self._request(path, body), timeout=self.timeout) as response:
-                    return _parse(response.read())
+                    return _read(response)
             except urllib.error.HTTPError as error:
                 fault = f"answered {path} with {error.code}: {self.quote(_complaint(error))}"
                 if error.code < 500 and error.code not in (408, 429):
@@ -88,6 +89,15 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
 
     def redirect_request(self, *arguments: Any, **keywords: Any) -> None:
         return None
+
+
+def _read(response: Any) -> Any:
+    """vLLM 0.16 sends some errors under status 200, with their true status inside."""
+    reply = _parse(raw := response.read())
+    if isinstance(reply, dict) and isinstance(error := reply.get("error"), dict):
+        status = error["code"] if isinstance(error.get("code"), int) else 500
+        raise urllib.error.HTTPError(response.url, status, "an error", response.headers, io.BytesIO(raw))
+    return reply
 
 
 def _parse(raw: bytes) -> Any:
