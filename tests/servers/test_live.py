@@ -1,6 +1,8 @@
 """Against a real vLLM on this machine. docs/servers.md says how to start it.
 
 TUTELAGE_TEST_VLLM=http://127.0.0.1:8000 pytest tests/servers/test_live.py
+
+A server with --enable-lora is named by TUTELAGE_TEST_VLLM_LORA instead: vLLM 0.16 cannot reload its whole weights.
 """
 
 import os
@@ -16,8 +18,9 @@ from tutelage.servers.client import Client
 from tutelage.servers.control import Control
 from tutelage.servers.server import Server
 
-URL = os.environ.get("TUTELAGE_TEST_VLLM")
-pytestmark = pytest.mark.skipif(not URL, reason="TUTELAGE_TEST_VLLM does not name a vLLM server")
+URL, LORA_URL = os.environ.get("TUTELAGE_TEST_VLLM"), os.environ.get("TUTELAGE_TEST_VLLM_LORA")
+without_lora = pytest.mark.skipif(not URL, reason="TUTELAGE_TEST_VLLM does not name a vLLM server")
+with_lora = pytest.mark.skipif(not LORA_URL, reason="TUTELAGE_TEST_VLLM_LORA does not name a vLLM server")
 # Longer than a block of the prefix cache, which would keep the keys and values of old weights.
 LONG = "Continue this list: " + ", ".join(map(str, range(100, 130)))
 SMALL = {"prompts_per_step": 1, "group_size": 4, "max_new_tokens": 6, "precision": "float32"}
@@ -25,16 +28,18 @@ SMALL = {"prompts_per_step": 1, "group_size": 4, "max_new_tokens": 6, "precision
 
 @pytest.fixture
 def name():
-    return Server(Client(URL, "teacher", timeout=60, retries=0)).sources[0]
+    return Server(Client(URL or LORA_URL, "teacher", timeout=60, retries=0)).sources[0]
 
 
 @pytest.fixture
-def restored(name, tmp_path):
-    yield
-    AutoModelForCausalLM.from_pretrained(name).save_pretrained(tmp_path)
-    Control(Server(Client(URL, "sampler", timeout=600, retries=2))).push(tmp_path, adapter=False)
+def url(name, lora_rank, tmp_path):
+    yield LORA_URL if lora_rank else URL
+    if not lora_rank:
+        AutoModelForCausalLM.from_pretrained(name).save_pretrained(tmp_path)
+        Control(Server(Client(URL, "sampler", timeout=600, retries=2))).push(tmp_path, adapter=False)
 
 
+@without_lora
 @pytest.mark.parametrize("top_k", [None, 10])
 def test_a_served_teacher_gives_the_local_gradient_and_teaches(name, top_k):
     task, options = Task([{"prompt": "Name a colour."}], holdout=0), {"top_k": top_k, "system_prompt": "Shout!"}
@@ -47,10 +52,10 @@ def test_a_served_teacher_gives_the_local_gradient_and_teaches(name, top_k):
     assert served.update(batch)["opd/divergence"] < before
 
 
-@pytest.mark.parametrize("lora_rank", [8, 0])
-def test_after_each_push_the_server_has_the_trainers_log_probabilities(name, restored, lora_rank):
+@pytest.mark.parametrize("lora_rank", [pytest.param(8, marks=with_lora), pytest.param(0, marks=without_lora)])
+def test_after_each_push_the_server_has_the_trainers_log_probabilities(name, url, lora_rank):
     task = Task([{"prompt": LONG}], tiny.checksum, holdout=0)
-    with closing(Trainer(name, task, GRPO(), sampler=URL, lora_rank=lora_rank, **SMALL)) as trainer:
+    with closing(Trainer(name, task, GRPO(), sampler=url, lora_rank=lora_rank, **SMALL)) as trainer:
         batch = trainer.sample()
         assert len(batch.rollouts[0].prompt_ids) > 128
         for push in range(2):

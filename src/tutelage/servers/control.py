@@ -32,8 +32,8 @@ class Control:
                 body = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
                 self._call("/collective_rpc", body, _DEVELOPMENT)
         except ServerError as error:
-            needs = " It needs --enable-lora, and a --max-lora-rank of at least lora_rank." if adapter else ""
-            raise ServerError(f"{error} The server must be able to read {folder}.{needs}") from None
+            needs = "with --enable-lora and a --max-lora-rank of at least lora_rank" if adapter else "without LoRA"
+            raise ServerError(f"{error} The server must be able to read {folder}, and be started {needs}.") from None
         self._clear_cache()
 
     def is_sleeping(self) -> bool:
