@@ -15,7 +15,8 @@ import sys, tutelage
 from tutelage.cli.main import main
 
 assert tutelage.__file__.startswith(sys.argv[1]), tutelage.__file__
-main(["train", "--model", sys.argv[2], *"--data rows.jsonl --reward mine.py:length --steps 1 --max-new-tokens 8 --out run".split()])
+flags = "--data rows.jsonl --reward mine.py:length --steps 1 --max-new-tokens 8 --out run"
+main(["train", "--model", sys.argv[2], *flags.split()])
 main(["view", "run", "--no-open"])
 """
 

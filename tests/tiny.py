@@ -15,7 +15,10 @@ STOPS = list(range(2, 14))
 SPECIALS = ["<unk>", "<s>", "</s>", *(f"<stop{index}>" for index in STOPS[1:])]
 TOKENS = [*SPECIALS, *string.ascii_letters, *string.digits, *string.punctuation, " ", "\n"]
 VOCABULARY = len(TOKENS)
-TEMPLATE = "<s>{% for m in messages %}{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
+TEMPLATE = (
+    "<s>{% for m in messages %}{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}a:{% endif %}"
+)
 
 BASE = {
     "vocab_size": 128,

@@ -86,8 +86,9 @@ print(tutelage.check(MODEL, task, GRPO(), steps=20, **settings))
 #
 # $$\min(\min(r, \delta) A,\ \operatorname{clip}(r, 1 - \epsilon, 1 + \epsilon) A)$$
 #
-# The usual objective has no $\delta$. For a good token it stops rewarding at $1 + \epsilon$. But for a bad token that has
-# become far more likely, it falls without bound, and that one token can dominate an update. `delta` closes this side.
+# The usual objective has no $\delta$. For a good token it stops rewarding at $1 + \epsilon$. But for a bad token that
+# has become far more likely, it falls without bound, and that one token can dominate an update. `delta` closes this
+# side.
 
 # %%
 r, epsilon, delta = np.linspace(0, 3, 301), 0.2, 1.5

@@ -88,6 +88,6 @@ print(first["hint_prompt"], "|", first["completion"])
 #
 # ## On a GPU (untested)
 #
-# Larger models make far better use of a hint, and need no such care with its wording. Take `Qwen/Qwen3-8B` on programming
-# problems with `reward="code"`, whose feedback is the failing test. The authors' settings for code are
+# Larger models make far better use of a hint, and need no such care with its wording. Take `Qwen/Qwen3-8B` on
+# programming problems with `reward="code"`, whose feedback is the failing test. The authors' settings for code are
 # `SDPO(top_k=20, alpha=1, ema_rate=0.01)`, with 32 prompts of 8 samples in each batch.

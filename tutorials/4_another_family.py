@@ -35,12 +35,12 @@ for name in (STUDENT, TEACHER):
     print(AutoTokenizer.from_pretrained(name).tokenize("Cleo ships 1200 crates to Oslo."))
 
 # %% [markdown]
-# Tutelage cuts the sampled text wherever both tokenizations have a boundary, counted in UTF-8 bytes. In each such span it
-# sums the student's log-probabilities and the teacher's. Their difference takes the place of one token's log-ratio, for
-# every student token in the span. Where both split alike, that is ordinary distillation on the sampled token.
+# Tutelage cuts the sampled text wherever both tokenizations have a boundary, counted in UTF-8 bytes. In each such span
+# it sums the student's log-probabilities and the teacher's. Their difference takes the place of one token's log-ratio,
+# for every student token in the span. Where both split alike, that is ordinary distillation on the sampled token.
 #
-# The teacher reads the prompt in its own chat template. GPT-2 has none and reads raw text. The two stop tokens are mapped
-# to each other, so the student also learns when to stop.
+# The teacher reads the prompt in its own chat template. GPT-2 has none and reads raw text. The two stop tokens are
+# mapped to each other, so the student also learns when to stop.
 #
 # ## Train
 #

@@ -23,8 +23,8 @@
 # ## The signal
 #
 # A `Term` has a weight for each rollout and a function that gives a loss for each token. The loss of the update is the
-# sum of weight times loss over all tokens. The weights hold the denominator, so it is counted once, on the whole update,
-# and no split into micro-batches or ranks can change it. A rollout with weight 0 costs nothing.
+# sum of weight times loss over all tokens. The weights hold the denominator, so it is counted once, on the whole
+# update, and no split into micro-batches or ranks can change it. A rollout with weight 0 costs nothing.
 
 # %%
 from dataclasses import dataclass

@@ -10,7 +10,7 @@ from tutelage import Score
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SETTINGS: dict[str, Any] = {"max_new_tokens": 12, "lr": 3e-5, "lora_rank": 0, "freeze": ["*embed_tokens*"]}
-BATCHES = {
+BATCHES: dict[str, dict[str, Any]] = {
     "grpo": {"steps": 20, "prompts_per_step": 4, "group_size": 8},
     "opd": {"steps": 16, "prompts_per_step": 8, "group_size": 2},
     "sdpo": {"steps": 20, "prompts_per_step": 4, "group_size": 8},
@@ -43,7 +43,7 @@ def task(holdout: int = 100) -> "tutelage.Task":
 
 def signals(method: str) -> list["tutelage.Signal"]:
     """One for each part of a name such as grpo+sdpo."""
-    known = {"grpo": tutelage.GRPO(), "opd": tutelage.OPD(TEACHER), "sdpo": tutelage.SDPO()}
+    known: dict[str, tutelage.Signal] = {"grpo": tutelage.GRPO(), "opd": tutelage.OPD(TEACHER), "sdpo": tutelage.SDPO()}
     return [known[name] for name in method.split("+")]
 
 

@@ -66,7 +66,7 @@ def free_port():
 def test_an_exception_on_one_rank_ends_the_launch_with_that_error(command, tmp_path):
     status, output = launch(*command, "--engine", "ddp", "--reward", f"{tmp_path}/rewards.py:failing", timeout=200)
     assert status not in (0, None)
-    assert "tutelage: The reward failing raised AssertionError: no verdict on this rank" in output
+    assert "RewardError: The reward failing raised AssertionError: no verdict on this rank" in output
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,7 @@ def _find(run: Path, which: int | str) -> Checkpoint:
     require(steps, f"{run} has no checkpoint yet.")
     if which == "best":
         newest, _ = checkpoints.newest()
-        which = newest.state["best"] if newest else None
+        which = (newest and newest.state["best"]) or 0
         require(which, f"No checkpoint of {run} has been evaluated, so none is the best. Train with --eval-every.")
     step = steps[-1] if which == "last" else which
     if not isinstance(step, int) or step not in steps:

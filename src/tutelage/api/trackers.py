@@ -20,7 +20,7 @@ def require_trackers(names: Sequence[str]) -> None:
 @contextmanager
 def tracking(names: Sequence[str], run: Path, settings: Mapping[str, Any]) -> Iterator[Callable[[Metrics], None]]:
     """Trackers that write files put them in the run folder, under their own name."""
-    trackers = []
+    trackers: list[Any] = []
 
     def track(metrics: Metrics) -> None:
         values = {name: value for name, value in metrics.items() if value is not None and name != "step"}

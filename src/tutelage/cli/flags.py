@@ -26,7 +26,7 @@ def parse(
         unchecked = _unchecked(options)
         kind = unchecked if name in nested else Annotated[unchecked, tyro.conf.arg(name="")]
         sections.append((name, kind, field(default_factory=unchecked)))
-    parsed = tyro.cli(make_dataclass("Flags", sections), args=argv, prog=prog, description=about)
+    parsed: Any = tyro.cli(make_dataclass("Flags", sections), args=argv, prog=prog, description=about)
     given = {word.partition("=")[0].removeprefix("--").replace("-", "_") for word in argv if word.startswith("--")}
     result = {}
     for name in (*flat, *nested):

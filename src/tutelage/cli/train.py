@@ -56,7 +56,12 @@ def conclude(run: "tutelage.Run") -> None:
 
 def read_job(argv: list[str], prog: str, about: str, own: type[Options] | None = None) -> Job:
     """Everything that can be refused without torch is refused before torch is imported."""
-    flat = {"job": JobOptions, **({"own": own} if own else {}), "task": TaskOptions, "run": RunOptions}
+    flat: dict[str, type[Options]] = {
+        "job": JobOptions,
+        **({"own": own} if own else {}),
+        "task": TaskOptions,
+        "run": RunOptions,
+    }
     flags = parse(argv, prog, about, flat, SIGNALS)
     config = read_config(flags["job"]["config"]) if flags["job"].get("config") else {}
     rewards = take_rewards(config)
@@ -103,7 +108,7 @@ def _signal_arguments(job: JobOptions, tables: dict[str, Any], flags: dict[str, 
 
 def _teacher_arguments(job: JobOptions, arguments: Values, flags: Values, tables: Any) -> Values:
     """Take from `arguments` those of OPD's that are not flags of its own."""
-    own = {name: arguments.pop(name) for name in ("teacher", "tokenizer", "where") if name in arguments}
+    own: Values = {name: arguments.pop(name) for name in ("teacher", "tokenizer", "where") if name in arguments}
     if "teacher" in flags or "teacher" not in own:
         several = isinstance(tables, list) and len(tables) > 1 and "teacher" in own
         require(not several, "--teacher cannot replace the several teachers of the config file. Edit the file.")

@@ -48,7 +48,7 @@ class _Reader:
         """[rows, heads, group, a] times [slots, heads, a, b] gives [rows, heads, group, b]."""
         if self._direct:
             return rows @ states
-        product = rows[self._grid].transpose(1, 2).flatten(2, 3) @ states
+        product: Tensor = rows[self._grid].transpose(1, 2).flatten(2, 3) @ states
         return product.unflatten(2, (-1, rows.shape[2]))[self._slots, :, self._seats]
 
     def states(self, layer: int, which: int) -> Tensor:

@@ -73,7 +73,7 @@ class Head:
                 hidden[chunk].detach(), lambda raw, chunk=chunk: chunk_loss(self._restrict(raw), chunk), sums
             )
             total += value
-        result: Tensor = _KnownGradient.apply(total, [hidden_gradient, *sums.values()], hidden, *trained.values())
+        result: Tensor = _KnownGradient.apply(total, [hidden_gradient, *sums.values()], hidden, *trained.values())  # type: ignore[no-untyped-call]
         return result
 
     def _project(self, hidden: Tensor, weights: dict[str, Tensor] | None = None) -> Tensor:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -28,7 +28,7 @@ class Abilities:
     """On plain rows, sequences of up to this length can be sampled with the model's own cache."""
     cache_bytes: int = 1
     """Size of one token's keys and values."""
-    finish: Callable[[Tensor], Tensor] = Squash()
+    finish: Callable[[Tensor], Tensor] = field(default_factory=Squash)
     """What the model does to the output of its head."""
     note: str | None = None
     """Says why, if some sequences cannot share a tree."""

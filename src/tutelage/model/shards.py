@@ -28,7 +28,8 @@ def mesh(device_type: str) -> DeviceMesh:
 def whole(tensor: Tensor) -> Tensor:
     """The value of a tensor, however an engine has sharded it."""
     if isinstance(tensor, DTensor):
-        return tensor.detach().full_tensor()
+        with torch.no_grad():
+            return tensor.full_tensor().detach()
     if hasattr(tensor, "ds_id"):
         from deepspeed.runtime.zero import GatheredParameters
 

@@ -62,7 +62,7 @@ class Checkpoints:
 
     def newest(self) -> tuple[Checkpoint | None, list[str]]:
         """The newest checkpoint that is intact, and what is wrong with those after it."""
-        complaints = []
+        complaints: list[str] = []
         for step in reversed(self.steps()):
             try:
                 return Checkpoint.verified(self.path(step)), complaints

@@ -167,7 +167,7 @@ class _MicroBatch:
     @cached_property
     def _sequence_log_ratio(self) -> Tensor:
         """A rollout can span chunks, so this takes a pass of its own over the head, made only if a term asks."""
-        sums, counts = torch.zeros(2, len(self._objective.rollouts), device=self._ids.device)
+        sums, counts = torch.zeros(2, len(self._objective.rollouts), device=self._ids.device).unbind()
         with torch.no_grad():
             for chunk in self._head.chunks(len(self._ids)):
                 ids = self._ids[chunk]

@@ -89,7 +89,7 @@ class ZeRO(_Lockstep):
             # Whole layers are gathered, so that ranks agree on the collectives whichever experts they use.
             for layer in layers_of(policy.model):
                 deepspeed.utils.set_z3_leaf_module(layer, True)
-            # A layer's weights are released when its input has its gradient, which a frozen embedding would not wait for.
+            # A layer's weights are released once its input has a gradient, and at once if the input needs none.
             policy.model.enable_input_require_grads()
             deepspeed.zero.Init(module=network, config_dict_or_path=config, dtype=torch.float32)
             for weight in policy.model.get_output_embeddings().parameters():

@@ -27,7 +27,7 @@ def save_state(trainer: Trainer, folder: Path) -> None:
     tensors = chain(trainer.engine.state(), ((key, whole(tensor)) for key, tensor in _others(trainer).items()))
     for kind, entries in groupby(tensors, key=lambda entry: entry[0].partition("/")[0]):
         for number in count():
-            part = _take(entries, keep=ranks.rank == 0)
+            part = _take(entries, keep=ranks.rank == 0)  # noqa: B031
             if not part:
                 break
             ranks.first(partial(save_file, part, folder / f"{kind}-{number}.safetensors"))

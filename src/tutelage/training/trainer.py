@@ -219,7 +219,8 @@ def checked_signals(signals: Signal | Sequence[Signal], setup: Setup) -> dict[st
     """Copies of the signals by name, once they and the prompts have been found fit for this run."""
     named: dict[str, Signal] = {}
     require(isinstance(setup.task, Task), f"The task must be a tutelage.Task, not {type(setup.task).__name__}.")
-    for signal in signals if isinstance(signals, list | tuple) else [signals]:
+    given: list[Any] = list(signals) if isinstance(signals, list | tuple) else [signals]
+    for signal in given:
         valid = Signal in type(signal).__mro__
         require(valid, f"{signal!r} is not a signal. Pass one such as GRPO(), or an instance of your own subclass.")
         kind = type(signal).__name__.lower()
