@@ -66,7 +66,7 @@ def right_team(completion: str, team: str) -> bool:
 
 
 question = "Ticket: {ticket}\nIs this about billing, shipping or repair? Reply with one word."
-task = Task(OUT / "tickets.csv", right_team, template=question, holdout=60)
+task = Task(OUT / "tickets.csv", right_team, prompt_template=question, holdout=60)
 settings = {"prompts_per_step": 8, "group_size": 8, "max_new_tokens": 8, "lora_rank": 0, "lr": 2e-5}
 
 # %% [markdown]
