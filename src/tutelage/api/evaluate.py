@@ -4,6 +4,7 @@ import copy
 import gc
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 from statistics import fmean
@@ -11,20 +12,26 @@ from typing import Any
 
 from torch import nn
 
+from tutelage.api.export import load_checkpoint
 from tutelage.api.options import LOADING, EvaluationOptions
 from tutelage.api.scores import Evaluation, Scores, Values, pass_at
-from tutelage.errors import require
+from tutelage.errors import UsageError, require
 from tutelage.model.chat import Chat
 from tutelage.model.loading import Source, name_of
-from tutelage.model.policy import Policy
-from tutelage.rollout.collect import Collector, Job, Setup
+from tutelage.model.options import ModelOptions
+from tutelage.model.policy import Policy, ranks_for
+from tutelage.model.ranks import launched
+from tutelage.rollout.collect import Job, Setup
 from tutelage.rollout.options import BatchOptions
 from tutelage.rollout.types import Group, Rollout
+from tutelage.runs.checkpoints import STATE, Checkpoint, Checkpoints
 from tutelage.runs.display import Display
+from tutelage.runs.folder import read_description
 from tutelage.runs.result import Comparison, Run
 from tutelage.sampling.options import SamplingOptions
 from tutelage.sampling.sampler import LocalSampler
 from tutelage.tasks.task import Task
+from tutelage.training import source
 from tutelage.training.metrics import mean
 
 Model = Source | Policy | Run
@@ -48,7 +55,8 @@ def evaluate(models: Model | Sequence[Model], task: Task, *, tokenizer: Any = No
     require(given, "There is no model to evaluate. Name one or more.")
     entries = [_Entry(model, task, tokenizer, settings, set(options)) for model in given]
     results: list[Scores] = []
-    with Display(0, quiet=settings.quiet) as display:
+    ranks = given[0].ranks if isinstance(given[0], Policy) else ranks_for(ModelOptions(device=settings.device))
+    with Display(0, quiet=settings.quiet, silent=ranks.rank > 0) as display:
         for note in task.notes if task.heldout else (n for n in task.notes if not n.startswith("Evaluation is off")):
             display.warn(note)
         for entry in entries:
@@ -61,27 +69,36 @@ class _Entry:
     """One model. All that can be refused without its weights is refused at once, before any other model has run."""
 
     def __init__(self, model: Model, task: Task, tokenizer: Any, options: EvaluationOptions, named: set[str]) -> None:
-        self._task, self._options, self._tokenizer = task, options, tokenizer
+        self._task, self._options = task, options
+        self._loading = {name: getattr(options, name) for name in LOADING if name in named and name != "seed"}
         model = model.folder if isinstance(model, Run) else model
-        self._source = _located(model)
-        self._is_checkpoint = isinstance(self._source, Path) and (self._source / "state.json").is_file()
-        if isinstance(self._source, Policy):
-            loading = sorted(named & set(LOADING) - {"seed"}) + ["tokenizer"] * (tokenizer is not None)
-            require(not loading, f"The policy is loaded already. Give {', '.join(loading)} to Policy() instead.")
-            self._setup(self._source.chat)
-            self._name = self._source.name or "policy"
-        else:
+        self._source = found = _located(model)
+        if isinstance(found, Policy):
+            given = [*self._loading, *["tokenizer"] * (tokenizer is not None)]
+            require(not given, f"The policy is loaded already. Give {', '.join(given)} to Policy() instead.")
+            chat, name = found.chat, found.name or "policy"
+        elif isinstance(found, Checkpoint):
+            require(tokenizer is None, "A checkpoint has its tokenizer. Leave tokenizer out.")
             require(
-                not self._is_checkpoint or tokenizer is None, "A checkpoint has its tokenizer. Leave tokenizer out."
+                found.state["model"],
+                f"The run of {found.path} started from a model in memory, which is not in its checkpoints. "
+                "Export the checkpoint with that model, and evaluate the result.",
             )
-            if not self._is_checkpoint:
-                self._tokenizer = self._setup(Chat(self._source, tokenizer)).chat
-            self._name = os.fspath(model) if isinstance(model, str | os.PathLike) else name_of(self._source) or "model"
+            chat, name = Chat(found.state["model"], found.path / "tokenizer"), ""
+        else:
+            chat, name = Chat(found, tokenizer), name_of(found) or "model"
+        self._name = os.fspath(model) if isinstance(model, str | os.PathLike) else name
+        sampling = {option.name: getattr(options, option.name) for option in fields(SamplingOptions)}
+        self._setup = Setup(task, chat, BatchOptions(**sampling))
+        self._setup.check()
+        self._seen = _has_seen(Path(self._name), task) if isinstance(model, str | os.PathLike) else False
 
     def score(self, first: Scores | None, display: Display) -> Scores:
+        if self._seen:
+            display.warn(f"{self._name} had some of these prompts among its training rows. Use the run's own holdout.")
         display.say(f"Loading {self._name}")
         policy, options = self._load(), self._options
-        collector = Collector(self._setup(policy.chat), policy, LocalSampler(policy, options))
+        sampler = source_of(policy, self._setup)
         examples, size = self._task.heldout or self._task.train, max(1, _SAMPLES_AT_ONCE // (options.eval_samples + 1))
         by_prompt: dict[str, Values] = {}
         lengths, truncated, unscored = [], 0, 0
@@ -91,7 +108,7 @@ class _Entry:
                 Job(example, [None, *((options.seed, 0, slot, index) for index in range(options.eval_samples))])
                 for slot, example in enumerate(examples[start : start + size], start)
             ]
-            for group in collector.collect(jobs):
+            for group in sampler.groups(jobs, 0, training=False):
                 for name, value in self._figures(group[0], group[1:]).items():
                     by_prompt.setdefault(name, []).append(value)
                 lengths += [rollout.length for rollout in group[1:]]
@@ -114,24 +131,22 @@ class _Entry:
             **{f"reward/{name}": mean(r.rewards[name] for r in sampled) for name in names if len(names) > 1},
         }
 
-    def _setup(self, chat: Chat) -> Setup:
-        sampling = {option.name: getattr(self._options, option.name) for option in fields(SamplingOptions)}
-        setup = Setup(self._task, chat, BatchOptions(**sampling))
-        setup.check()
-        return setup
-
     def _load(self) -> Policy:
-        source, loading = self._source, {name: getattr(self._options, name) for name in LOADING}
-        if isinstance(source, Policy):
-            return source
-        if isinstance(source, Path) and self._is_checkpoint:
-            from tutelage.api.export import load_checkpoint
+        if isinstance(self._source, Policy):
+            return self._source
+        if isinstance(self._source, Checkpoint):
+            return load_checkpoint(self._source.path, **self._loading, **unsharded())
+        return Policy(borrowed(self._source), tokenizer=self._setup.chat, **self._loading, **unsharded())
 
-            # A checkpoint's run has settings of its own, which only a value that the user chose may override.
-            chosen = {name: value for name, value in loading.items() if value != getattr(EvaluationOptions, name)}
-            chosen.pop("seed", None)
-            return load_checkpoint(source, **chosen)
-        return Policy(borrowed(source), tokenizer=self._tokenizer, **loading)
+
+def source_of(policy: Policy, setup: Setup) -> source.Source:
+    """Under a launcher, the ranks share the prompts."""
+    return source.Source(setup, policy, LocalSampler(policy, setup.options))
+
+
+def unsharded() -> dict[str, Any]:
+    """The options of a policy that only samples: no engine will shard it, whatever the launcher's config says."""
+    return {"engine": "ddp"} if launched() else {}
 
 
 def borrowed(model: Source) -> Source:
@@ -139,13 +154,26 @@ def borrowed(model: Source) -> Source:
     return copy.deepcopy(model) if isinstance(model, nn.Module) else model
 
 
-def _located(model: Source | Policy) -> Source | Policy:
+def _located(model: Source | Policy) -> Source | Policy | Checkpoint:
     """A run stands for its final model."""
     if not isinstance(model, str | os.PathLike) or not (path := Path(model)).is_dir():
         return model
-    if (path / "state.json").is_file() or not (path / "run.json").is_file():
+    if (path / STATE).is_file():
+        return Checkpoint.verified(path)
+    if not (path / "run.json").is_file():
         return path
-    saved = sorted(str(state.parent) for state in path.glob("checkpoints/step-*/state.json"))
+    saved = [str(Checkpoints(path).path(step)) for step in Checkpoints(path).steps()]
     advice = f"Name one of its checkpoints: {', '.join(saved)}." if saved else "Finish the run first."
-    require((path / "model").is_dir(), f"The run {path} has not finished, so it has no model yet. {advice}")
+    # A run that is being extended still has the model of its earlier end, but no summary.
+    require((path / "summary.json").is_file(), f"The run {path} has not finished, so it has no model yet. {advice}")
     return path / "model"
+
+
+def _has_seen(path: Path, task: Task) -> bool:
+    """Whether `path` is of a run on this data that held out fewer prompts. A smaller holdout lies within a larger."""
+    folders = [path.resolve(), *path.resolve().parents[:2]] if path.is_dir() else []
+    for folder in folders:
+        with suppress(UsageError):
+            run = read_description(folder)
+            return bool(run["data"] == task.fingerprint and (not task.heldout or run["resolved"]["holdout"] < len(task.heldout)))
+    return False

@@ -32,7 +32,7 @@ class Check:
     """Whether the batches gave a gradient. The findings say how good it is likely to be."""
     findings: list[Finding]
     figures: Metrics
-    """The means of the steps' metrics, and `pass_rate`, `run_seconds` and `peak_bytes`."""
+    """The means of the steps' metrics, and `pass_rate`, `run_seconds`, `peak_bytes` and `checkpoint_bytes`."""
     comparisons: dict[str, Comparison]
     """By signal: the student's reward (`before`) against the teacher's, or its own with a hint (`after`)."""
     example: tuple[str, str]
@@ -76,7 +76,7 @@ def of_samples(figures: Metrics, count: int, max_new_tokens: int) -> Iterator[Fi
         solved = " There is little left to learn: use harder prompts or a stricter reward." * (rate > 0.95)
         yield Finding("warning" if solved else "ok" if rate else "note", text + solved)
     if unscored := figures.get("unscored_share"):
-        cause = "it ran out of time; raise reward_timeout" if figures["reward_timeouts"] else "it returned None"
+        cause = "time ran out; raise reward_timeout or tool_timeout" if figures["reward_timeouts"] else "it returned None"
         yield Finding(_level(unscored, 0.1), f"The reward could not score {unscored:.0%} of the samples: {cause}.")
     cut, turns = figures["truncated"] or 0, figures.get("turns")
     text = f"{cut:.0%} of the samples are cut off; on average they have {figures['length']:.0f} tokens"
@@ -145,7 +145,7 @@ def of_cost(figures: Metrics, steps: int, device: str, heldout: int) -> Iterator
         text += " Most samples were not trained on; steps take longer once they are."
     if peak := figures["peak_bytes"]:
         text += f" Memory peaked at {peak / 2**30:.1f} GiB. Both grow if the answers do."
-    yield Finding("note", text)
+    yield Finding("note", f"{text} The checkpoints will take {(figures['checkpoint_bytes'] or 0) / 2**30:.2f} GiB.")
     if not heldout:
         yield Finding("note", "No prompt is held out, so the run will not say whether it helped. Set holdout.")
 

@@ -1,5 +1,6 @@
 """`tutelage check`."""
 
+import os
 from dataclasses import dataclass
 
 import tutelage
@@ -18,5 +19,6 @@ def main(argv: list[str]) -> None:
     about = "Try a few batches of a run and say whether it can learn. Takes train's flags, and writes nothing."
     job = read_job(argv, "tutelage check", about, Flags)
     flags = Flags(**job.own)
-    outcome = tutelage.check(job.model, job.task, job.signals, batches=flags.batches, **job.options)
-    print(to_json(outcome.summary(), indent=2) if flags.json else outcome)
+    outcome = tutelage.check(job.model, job.task, job.signals, out=job.out, batches=flags.batches, **job.options)
+    if os.environ.get("RANK", "0") == "0":
+        print(to_json(outcome.summary(), indent=2) if flags.json else outcome)

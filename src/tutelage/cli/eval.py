@@ -1,5 +1,6 @@
 """`tutelage eval`."""
 
+import os
 import sys
 from dataclasses import dataclass
 
@@ -44,4 +45,5 @@ def main(argv: list[str]) -> None:
     if training:
         print(f"Left out, since only training uses them: {', '.join(training)}.", file=sys.stderr)
     result = tutelage.evaluate(job.model, task, **options)
-    print(to_json(result.summary(), indent=2) if job.json else result)
+    if os.environ.get("RANK", "0") == "0":
+        print(to_json(result.summary(), indent=2) if job.json else result)

@@ -38,23 +38,10 @@ out = "runs/first"
 steps = 20
 prompts-per-step = 4
 group-size = 8
-max-new-tokens = 16
+max-new-tokens = 32
 """
 _CUSTOMERS = ("Ada", "Ben", "Cleo", "Dan", "Eva", "Finn", "Hana", "Ivan", "Kim", "Leo", "Mia", "Omar")
-_ITEMS = (
-    "apples",
-    "boots",
-    "candles",
-    "chairs",
-    "gloves",
-    "hats",
-    "lamps",
-    "mugs",
-    "pens",
-    "plates",
-    "socks",
-    "towels",
-)
+_ITEMS = ("apples", "boots", "candles", "chairs", "gloves", "hats", "lamps", "mugs", "pens", "plates", "socks")
 
 
 @dataclass

@@ -71,7 +71,7 @@ class Chat:
         They are cut from the rendering of a stand-in conversation, so whatever the template does to earlier turns,
         such as dropping their thoughts, has no effect. `stopped` says that the turn has a stop token already.
         """
-        answers = [{**message, "content": self.defused(message["content"])} for message in answers]
+        answers = [{key: self.defused(text) for key, text in message.items()} for message in answers]
         if style.tools and self.dialect(style) == "described":
             style, texts = replace(style, tools=()), [message["content"] for message in answers]
             answers = (

@@ -58,7 +58,7 @@ class Trainer:
         **options: Any,
     ) -> None:
         self.options, self.task = TrainerOptions.from_dict(with_defaults(model, tokenizer, options)), task
-        self.setup = Setup(task, chat_of(model, tokenizer), self.options)
+        self.setup = Setup(task, chat_of(model, tokenizer), self.options, steps=self.options.steps)
         self.signals = checked_signals(signals, self.setup)
         """The trainer's own copies, by the names under which their metrics appear."""
         ranks = ranks_for(self.options)
