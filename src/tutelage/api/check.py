@@ -197,8 +197,6 @@ def _sample_figures(rollouts: list[Rollout], task: Task, signals: Mapping[str, S
         figures["pass_rate"] = mean(value >= sdpo.success_threshold for value in judged if value is not None)
         figures["pass_threshold"] = sdpo.success_threshold
         figures["unscored_share"] = mean(rollout.reward is None for rollout in rollouts)
-    if task.tools or task.environment:
-        figures["turns"] = mean(rollout.turns for rollout in rollouts)
     if task.tools:
         calls, errors = sum(r.tool_calls for r in rollouts), sum(r.tool_errors for r in rollouts)
         figures["tool_use"] = mean(rollout.tool_calls > 0 for rollout in rollouts)

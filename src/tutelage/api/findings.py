@@ -78,10 +78,10 @@ def of_samples(figures: Metrics, count: int, max_new_tokens: int) -> Iterator[Fi
     if unscored := figures.get("unscored_share"):
         cause = "time ran out; raise reward_timeout or tool_timeout" if figures["reward_timeouts"] else "it returned None"
         yield Finding(_level(unscored, 0.1), f"The reward could not score {unscored:.0%} of the samples: {cause}.")
-    cut, turns = figures["truncated"] or 0, figures.get("turns")
+    cut, turns = figures["truncated"] or 0, figures["turns"] or 1
     text = f"{cut:.0%} of the samples are cut off; on average they have {figures['length']:.0f} tokens"
-    text += f" in {turns:.1f} turns." if turns else "."
-    advice = f" Raise max_new_tokens above {max_new_tokens}{' or raise max_turns' if turns else ''}, "
+    text += f" in {turns:.1f} turns." if turns > 1 else "."
+    advice = f" Raise max_new_tokens above {max_new_tokens}{' or raise max_turns' if turns > 1 else ''}, "
     advice += "set stop strings, or ask for shorter answers."
     yield Finding(_level(cut, _FEW), text + advice * (cut > _FEW))
     if (alike := figures["identical"] or 0) > _MANY:

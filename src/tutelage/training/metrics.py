@@ -33,6 +33,9 @@ def of_batch(batch: Batch) -> Metrics:
         "tied": mean(is_tied(group) for group in groups) if scored else None,
         "identical": mean(len({tuple(rollout.completion_ids) for rollout in group}) == 1 for group in several),
         "replaced_groups": len(batch.replaced),
+        "turns": mean(rollout.turns for rollout in rollouts),
+        "tool_calls": mean(rollout.tool_calls for rollout in rollouts),
+        "tool_errors": mean(rollout.tool_errors for rollout in rollouts),
         **({"sampler/gap": gap} if (gap := sampler_gap(rollouts)) is not None else {}),
     }
 
