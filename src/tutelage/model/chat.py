@@ -59,7 +59,7 @@ class Chat:
         """The ids that precede a completion. Without a template, the messages are read as raw text."""
         messages = style.messages(prompt)
         if style.tools and self.dialect(style) == "described":
-            messages, style = self._with_description(messages, style), replace(style, tools=())
+            messages, style = self._with_description(dialects.reported(messages), style), replace(style, tools=())
         if self._is_raw(style):
             ids = self.tokenize("\n\n".join(text_of(message) for message in messages))
             return ids if ids[: len(self._opening)] == self._opening else self._opening + ids
@@ -73,10 +73,7 @@ class Chat:
         """
         answers = [{key: self.defused(text) for key, text in message.items()} for message in answers]
         if style.tools and self.dialect(style) == "described":
-            style, texts = replace(style, tools=()), [message["content"] for message in answers]
-            answers = (
-                [{"role": "user", "content": dialects.responses(texts)}] if answers[0]["role"] == "tool" else answers
-            )
+            answers, style = dialects.reported(answers), replace(style, tools=())
         if self._is_raw(style):
             return self.tokenize(f"\n\n{answers[0]['content']}\n\n")
         ids = self.tokenize(self._after_turn(answers, style))

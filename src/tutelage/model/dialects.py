@@ -4,7 +4,10 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any, Literal, NoReturn
+
+from tutelage.tasks.types import Message
 
 Schema = Mapping[str, Any]
 """A tool, as `transformers.utils.get_json_schema` describes it."""
@@ -35,8 +38,16 @@ def description(tools: Sequence[Schema]) -> str:
     )
 
 
-def responses(results: Sequence[str]) -> str:
-    return "\n".join(f"<tool_response>{result}</tool_response>" for result in results)
+def reported(messages: Sequence[Message]) -> list[Message]:
+    """The conversation in the described dialect, where the user reports the tools' results."""
+    result: list[Message] = []
+    for from_tools, run in groupby(messages, key=lambda message: message["role"] == "tool"):
+        if from_tools:
+            content = "\n".join(f"<tool_response>{message['content']}</tool_response>" for message in run)
+            result.append({"role": "user", "content": content})
+        else:
+            result += run
+    return result
 
 
 def parse(text: str, dialect: Dialect, tools: Sequence[Schema]) -> list[ToolCall]:

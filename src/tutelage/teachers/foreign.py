@@ -80,6 +80,8 @@ class Translator:
     def _conversation(self, prompt: Sequence[Message], replies: Sequence[Message]) -> list[int]:
         """If the teacher's template refuses or drops the results of tools, the user reports them."""
         replies = [{**message, "content": self._defused(text_of(message))} for message in replies]
+        for message in replies:
+            message.pop("tool_calls", None)  # They are in its text already.
         try:
             ids = self._teacher.encode([*prompt, *replies], self._style)
             silent = [{**message, "content": ""} if message["role"] == "tool" else message for message in replies]
