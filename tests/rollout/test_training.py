@@ -129,7 +129,7 @@ class Secret:
 
     def step(self, reply):
         self.replies.append(reply)
-        return self.secret if len(self.replies) == 1 else None
+        return self.secret * 4 if len(self.replies) == 1 else None
 
     def reward(self):
         return len(self.replies) == 2 and self.replies[1].startswith(self.secret)
@@ -138,11 +138,10 @@ class Secret:
 def test_a_tiny_model_learns_to_use_what_the_environment_tells_it():
     """The prompt is the same for both secrets, so a model that ignores the answer to its first turn scores 0.5."""
     task = tiny.task(None, [{"prompt": "?", "secret": secret} for secret in "xy"], environment=Secret)
-    options = {"prompts_per_step": 4, "group_size": 16, "max_new_tokens": 16, "lora_rank": 0, "lr": 3e-3}
+    options = {"prompts_per_step": 4, "group_size": 16, "max_new_tokens": 20, "lora_rank": 0, "lr": 2e-3}
     tokenizer = tiny.tokenizer(tokens=[*tiny.SPECIALS, *"xyua:?"])
-    trainer = Trainer(tiny.model(), task, GRPO(), tokenizer=tokenizer, **options)
+    trainer = Trainer(tiny.model(), task, GRPO(entropy_bonus=0.1), tokenizer=tokenizer, **options)
     rewards = [trainer.step()["reward"] for _ in range(40)]
-    print(rewards)
     assert rewards[0] < 0.2 and sum(rewards[-5:]) / 5 > 0.85
 
 

@@ -27,4 +27,5 @@ class Flags:
 
 
 def main(argv: list[str]) -> None:
-    print(tutelage.export(**vars(tyro.cli(Flags, args=argv, prog="tutelage export"))))
+    flags = tyro.cli(Flags, args=argv, prog="tutelage export")  # First, since `tutelage.export` imports torch.
+    print(tutelage.export(**vars(flags)))
