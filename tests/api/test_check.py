@@ -30,7 +30,9 @@ def prefers(letter):
 
 def test_the_figures_are_those_of_the_runs_first_batches(model_folder):
     outcome = check(model_folder, tiny.task(holdout=2), steps=50, eval_every=20)
-    twin = tutelage.Trainer(model_folder, tiny.task(holdout=2), GRPO(), prompts_per_step=3, group_size=4, max_new_tokens=8)
+    twin = tutelage.Trainer(
+        model_folder, tiny.task(holdout=2), GRPO(), prompts_per_step=3, group_size=4, max_new_tokens=8
+    )
     groups = twin.sample().groups + twin.sample().groups
     rollouts, figures = [rollout for group in groups for rollout in group], outcome.figures
     assert outcome.can_learn and "This run can learn" in str(outcome)
@@ -38,7 +40,9 @@ def test_the_figures_are_those_of_the_runs_first_batches(model_folder):
     assert figures["truncated"] == pytest.approx(sum(r.truncated for r in rollouts) / 24)
     assert figures["tied"] == pytest.approx(sum(len({r.reward for r in group}) == 1 for group in groups) / 6)
     evaluated = 4 * 2 * 5  # At steps 0, 20, 40 and 50: two prompts, each with a greedy and four sampled answers.
-    assert figures["run_seconds"] == pytest.approx(50 * figures["seconds"] + evaluated * figures["sampling_seconds"] / 12)
+    assert figures["run_seconds"] == pytest.approx(
+        50 * figures["seconds"] + evaluated * figures["sampling_seconds"] / 12
+    )
 
 
 @pytest.mark.parametrize(

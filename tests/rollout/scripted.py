@@ -27,7 +27,10 @@ class Script:
 def play(task, *turns, tokenizer=None, samples=1, max_new_tokens=1000):
     """The group of the task's first row, and the script with the requests that it got."""
     policy = Policy(tiny.model(max_position_embeddings=4096), tokenizer=tokenizer or tiny.tokenizer(), lora_rank=0)
-    setup, script = Setup(task, policy.chat, BatchOptions(max_new_tokens=max_new_tokens)), Script(policy.tokenizer, turns)
+    setup, script = (
+        Setup(task, policy.chat, BatchOptions(max_new_tokens=max_new_tokens)),
+        Script(policy.tokenizer, turns),
+    )
     setup.check()
     job = Job(task.train[0], [(0, 1, 0, index) for index in range(samples)])
     return Collector(setup, policy, script).collect([job])[0], script

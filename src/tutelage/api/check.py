@@ -66,7 +66,9 @@ def check(
     require(task.heldout or not settings.eval_every, "eval_every has no effect without held-out prompts. Set holdout.")
     require_trackers(settings.trackers)
     policy, ranks = model if isinstance(model, Policy) else None, ranks_for(settings)
-    require(not (policy and settings.sharded), "A policy can be sharded only once. Give check the model's name instead.")
+    require(
+        not (policy and settings.sharded), "A policy can be sharded only once. Give check the model's name instead."
+    )
     name = model.name if isinstance(model, Policy) else name_of(model)
     description = records.of_run(name, settings, task, named)
     about_folder = ranks.first(lambda: list(_of_folder(Path(out), description, task))) if out is not None else []

@@ -175,5 +175,7 @@ def _has_seen(path: Path, task: Task) -> bool:
     for folder in folders:
         with suppress(UsageError):
             run = read_description(folder)
-            return bool(run["data"] == task.fingerprint and (not task.heldout or run["resolved"]["holdout"] < len(task.heldout)))
+            return bool(
+                run["data"] == task.fingerprint and (not task.heldout or run["resolved"]["holdout"] < len(task.heldout))
+            )
     return False

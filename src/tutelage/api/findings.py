@@ -76,7 +76,9 @@ def of_samples(figures: Metrics, count: int, max_new_tokens: int) -> Iterator[Fi
         solved = " There is little left to learn: use harder prompts or a stricter reward." * (rate > 0.95)
         yield Finding("warning" if solved else "ok" if rate else "note", text + solved)
     if unscored := figures.get("unscored_share"):
-        cause = "time ran out; raise reward_timeout or tool_timeout" if figures["reward_timeouts"] else "it returned None"
+        cause = (
+            "time ran out; raise reward_timeout or tool_timeout" if figures["reward_timeouts"] else "it returned None"
+        )
         yield Finding(_level(unscored, 0.1), f"The reward could not score {unscored:.0%} of the samples: {cause}.")
     cut, turns = figures["truncated"] or 0, figures["turns"] or 1
     text = f"{cut:.0%} of the samples are cut off; on average they have {figures['length']:.0f} tokens"
