@@ -88,7 +88,7 @@ def test_tools_and_an_environment_are_named_by_file(model_folder, tmp_path, caps
 @pytest.mark.parametrize(("failure", "words"), [("1 / 0", "ZeroDivisionError"), ("float('nan')", "nan")])
 def test_a_failing_reward_shows_the_sample_and_keeps_the_steps_before(model_folder, tmp_path, capsys, failure, words):
     data, reward, out = write_rows(tmp_path / "rows.jsonl", tiny.ROWS), tmp_path / "reward.py", tmp_path / "run"
-    source = "calls = []\ndef reward(completion):\n    calls.append(1)\n    return {} if len(calls) > 16 else len(completion)"
+    source = "n = []\ndef reward(completion):\n    n.append(1)\n    return {} if len(n) > 16 else len(completion)"
     reward.write_text(source.format(failure))
     line = f"train --model {model_folder} --data {data} --reward {reward}:reward {SMALL} --steps 3 --out {out}"
     with pytest.raises(RewardError, match=f"(?s){words}.*rows.jsonl, line.*completion"):

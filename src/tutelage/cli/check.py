@@ -1,11 +1,10 @@
 """`tutelage check`."""
 
-import os
 from dataclasses import dataclass
 
 import tutelage
 from tutelage.api.options import CheckOptions
-from tutelage.cli.train import read_job
+from tutelage.cli.train import conclude, read_job
 from tutelage.runs.files import to_json
 
 
@@ -20,5 +19,4 @@ def main(argv: list[str]) -> None:
     job = read_job(argv, "tutelage check", about, Flags)
     flags = Flags(**job.own)
     outcome = tutelage.check(job.model, job.task, job.signals, out=job.out, batches=flags.batches, **job.options)
-    if os.environ.get("RANK", "0") == "0":
-        print(to_json(outcome.summary(), indent=2) if flags.json else outcome)
+    conclude(to_json(outcome.summary(), indent=2) if flags.json else outcome)

@@ -1,13 +1,12 @@
 """`tutelage eval`."""
 
-import os
 import sys
 from dataclasses import dataclass
 
 import tutelage
 from tutelage.api.options import EvaluationOptions
 from tutelage.cli.flags import parse, read_config, take
-from tutelage.cli.train import SIGNALS, JobOptions, take_rewards
+from tutelage.cli.train import SIGNALS, JobOptions, conclude, take_rewards
 from tutelage.errors import UsageError
 from tutelage.options import Options
 from tutelage.runs.files import to_json
@@ -45,5 +44,4 @@ def main(argv: list[str]) -> None:
     if training:
         print(f"Left out, since only training uses them: {', '.join(training)}.", file=sys.stderr)
     result = tutelage.evaluate(job.model, task, **options)
-    if os.environ.get("RANK", "0") == "0":
-        print(to_json(result.summary(), indent=2) if job.json else result)
+    conclude(to_json(result.summary(), indent=2) if job.json else result)

@@ -49,9 +49,9 @@ def main(argv: list[str]) -> None:
     conclude(tutelage.train(job.model, job.task, job.signals, out=job.out, **job.options))
 
 
-def conclude(run: "tutelage.Run") -> None:
+def conclude(result: object) -> None:
     if os.environ.get("RANK", "0") == "0":
-        print(run)
+        print(result)
 
 
 def read_job(argv: list[str], prog: str, about: str, own: type[Options] | None = None) -> Job:

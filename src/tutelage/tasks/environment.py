@@ -30,7 +30,7 @@ class Factory:
         kind: Any = from_file(given, "environment") if isinstance(given, str) else given
         require(
             inspect.isclass(kind) and callable(getattr(kind, "step", None)),
-            f"environment must be a class with a method step(reply), not {given!r}. Each rollout gets its own instance.",
+            f"environment must be a class with a method step(reply), not {given!r}. Each rollout gets an instance.",
         )
         self.kind: Any = kind
         self.gives_reward = callable(getattr(kind, "reward", None))
