@@ -14,6 +14,7 @@ from trl.experimental.sdpo import SDPOConfig, SDPOTrainer
 
 from benchmarks.workloads import HINT, SIBLING, Workload, alternating, prompts
 from tutelage import demo
+from tutelage.model.cpu import keep_freed_memory
 
 
 class Clock(TrainerCallback):
@@ -138,6 +139,7 @@ def _options(workload: Workload, count: int) -> dict:
 
 
 def _load(name: str, gpu: bool):
+    keep_freed_memory()  # Tutelage does this for itself, and it makes TRL faster too.
     return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, device_map={"": "cuda" if gpu else "cpu"})
 
 

@@ -23,8 +23,9 @@ _hints = functools.cache(get_type_hints)
 @dataclass(kw_only=True)
 class Options:
     def __post_init__(self) -> None:
+        hints = _hints(type(self))  # type: ignore[arg-type]
         for field in fields(self):
-            value, expected = getattr(self, field.name), _hints(type(self))[field.name]
+            value, expected = getattr(self, field.name), hints[field.name]
             if expected == tuple[str, ...] and isinstance(value, str | list):
                 value = (value,) if isinstance(value, str) else tuple(value)
             elif isinstance(value, numbers.Real) and not isinstance(value, bool):  # Such as numpy's.

@@ -42,14 +42,20 @@ class _Reader:
         seat = [next(seats[slot]) for slot in slots]
         grid = np.zeros((self.used, max(seat) + 1), dtype=np.int64)
         grid[slots, seat] = np.arange(len(slots))
-        self._grid, self._slots, self._seats = (torch.as_tensor(array, device=device) for array in (grid, slots, seat))
+        places = np.array(slots) * grid.shape[1] + seat
+        # Until a sample finishes, the rows already lie as the grid has them.
+        in_order = np.array_equal(grid.ravel(), np.arange(len(slots)))
+        self._moves = None if in_order else [torch.as_tensor(array, device=device) for array in (grid.ravel(), places)]
 
     def multiply(self, rows: Tensor, states: Tensor) -> Tensor:
         """[rows, heads, group, a] times [slots, heads, a, b] gives [rows, heads, group, b]."""
         if self._direct:
             return rows @ states
-        product: Tensor = rows[self._grid].transpose(1, 2).flatten(2, 3) @ states
-        return product.unflatten(2, (-1, rows.shape[2]))[self._slots, :, self._seats]
+        _, heads, group, width = rows.shape
+        seated = rows.index_select(0, self._moves[0]) if self._moves else rows
+        stacked = seated.view(self.used, -1, heads, group, width).transpose(1, 2).reshape(self.used, heads, -1, width)
+        product = (stacked @ states).view(self.used, heads, -1, group, states.shape[3]).transpose(1, 2).flatten(0, 1)
+        return product.index_select(0, self._moves[1]) if self._moves else product
 
     def states(self, layer: int, which: int) -> Tensor:
         return self.shelf.layers[layer][which][: self.used, :, : self.length]

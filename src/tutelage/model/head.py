@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from tutelage.model.cpu import linear
+
 # Stands for minus infinity where ids are missing from a vocabulary; differences of it stay finite.
 _IMPOSSIBLE = -1e20
 
@@ -78,7 +80,7 @@ class Head:
 
     def _project(self, hidden: Tensor, weights: dict[str, Tensor] | None = None) -> Tensor:
         if self._linear:
-            return nn.functional.linear(hidden.to(self._dtype), self._weights["weight"], self._weights.get("bias"))
+            return linear(hidden.to(self._dtype), self._weights["weight"], self._weights.get("bias"))
         with torch.autocast(self.device.type, self._dtype, self._dtype != torch.float32, cache_enabled=False):
             raw: Tensor = functional_call(self._module, self._weights | (weights or {}), hidden)
         return raw

@@ -15,6 +15,7 @@ from transformers import GradientCheckpointingLayer
 
 from tutelage.model.attention import TREE_ATTENTION, Layout, TreeLayout, laid_out
 from tutelage.model.head import Head, Squash, Vocabulary
+from tutelage.model.patching import replaced_forward
 from tutelage.model.tree import Trace, Tree, pack
 
 
@@ -125,15 +126,3 @@ class Network(nn.Module):
                 return forward(*args, **kwargs)
 
         return checkpoint(layer, *args, use_reentrant=False, preserve_rng_state=False)
-
-
-@contextmanager
-def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    before = vars(module).get("forward")
-    vars(module)["forward"] = forward
-    try:
-        yield
-    finally:
-        del vars(module)["forward"]
-        if before is not None:
-            vars(module)["forward"] = before

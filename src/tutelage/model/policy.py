@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from tutelage.errors import UsageError, require
 from tutelage.model.adapters import make_trainable
 from tutelage.model.chat import Chat
+from tutelage.model.cpu import keep_freed_memory
 from tutelage.model.launcher import launcher_options
 from tutelage.model.loading import Source, choose_device, choose_dtype, load_model, name_of
 from tutelage.model.network import Network
@@ -41,6 +42,8 @@ class Policy:
         self.ranks = ranks_for(settings)
         self.engine = settings.engine or ("ddp" if launched() else None)
         self.device = device = self.ranks.device or choose_device(settings.device)
+        if device.type == "cpu":
+            keep_freed_memory()
         dtype = choose_dtype(settings.precision, device)
         # What is too large for one device waits on the host until the engine shards it.
         place = torch.device("cpu") if self.engine in ("fsdp", "zero3") else device

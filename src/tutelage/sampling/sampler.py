@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tutelage.errors import require
 from tutelage.model.cache import TreeDecoder
+from tutelage.model.cpu import decoding
 from tutelage.model.head import Head
 from tutelage.model.policy import Policy
 from tutelage.model.rows import RowDecoder
@@ -70,7 +71,7 @@ class LocalSampler:
         network, budget = self._policy.network, self._policy.cache_tokens
         samples = [[Sample() for _ in request.seeds] for request in requests]
         on_tree = []
-        with torch.no_grad(), network.autocast():
+        with self._without_gradient(), network.autocast(), decoding(network, network.device):
             head = network.head()
             for request, group in zip(requests, samples, strict=True):
                 randoms = [
@@ -90,6 +91,12 @@ class LocalSampler:
                 decoder = TreeDecoder(network, [prompt for prompt, _ in on_tree], width, steps, budget)
                 self._decode(decoder, head, sorted(on_tree, key=lambda entry: entry[0]))
         return samples
+
+    def _without_gradient(self) -> torch.no_grad | torch.inference_mode:
+        """Inference mode is quicker, but not for weights that are cast, unpacked or gathered on the way."""
+        policy = self._policy
+        plain = policy.network.dtype == torch.float32 and not getattr(policy.model, "is_quantized", False)
+        return torch.inference_mode() if plain and not policy.options.sharded else torch.no_grad()
 
     def _decode(self, decoder: TreeDecoder | RowDecoder, head: Head, work: list[tuple[list[int], list[_Live]]]) -> None:
         size = decoder.capacity
