@@ -5,9 +5,11 @@ from statistics import fmean
 import tyro
 
 from benchmarks.measure import header, row
-from tutelage import Score, Task, Trainer, demo, evaluate
+from tutelage import GRPO, OPD, SDPO, Score, Task, Trainer, demo, evaluate
 
 HOLDOUT = 50
+SECTION = "A: {text}\n\nCopy A."
+COPY = {"template": "Q: {question}\n{hint}", "feedback_template": SECTION, "sibling_template": SECTION, "ema_rate": 0.2}
 
 
 def bare_city(completion: str, city: str) -> Score:
@@ -53,7 +55,10 @@ def run(name: str, task: Task, method: str, seed: int, seconds: float) -> tuple[
 
 
 def signals(task: str, method: str) -> list:
-    return demo.signals(method)
+    if task == "Demo":
+        return demo.signals(method)
+    known = {"grpo": GRPO(), "opd": OPD(demo.TEACHER, system_prompt="Answer with one word."), "sdpo": SDPO(**COPY)}
+    return [known[name] for name in method.split("+")]
 
 
 def accuracy(model, task: Task) -> tuple[float, float]:

@@ -31,7 +31,7 @@ from tutelage import GRPO, SDPO, Score, Task, demo
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 rows = demo.orders()
-settings = {"prompts_per_step": 8, "group_size": 2, "max_new_tokens": 8, "lora_rank": 0, "lr": 3e-5}
+settings = {"prompts_per_step": 4, "group_size": 6, "max_new_tokens": 8, "lora_rank": 0, "lr": 3e-5, "eval_samples": 2}
 print(rows[0])
 
 
@@ -67,11 +67,16 @@ task = Task(rows, bare_city_with_feedback, holdout=60)
 # `check` samples with the hint and without it, so try wordings there before you train.
 
 # %%
-sdpo = SDPO(template="{question}\n{hint}", feedback_template="Say: {text}", sibling_template="Say: {text}")
-print(tutelage.check(MODEL, task, sdpo, steps=25, **settings))
+section = "A: {text}\n\nCopy A."
+sdpo = SDPO(template="Q: {question}\n{hint}", feedback_template=section, sibling_template=section, ema_rate=0.2)
+print(tutelage.check(MODEL, task, sdpo, steps=16, **settings))
+
+# %% [markdown]
+# This teacher succeeds now and then, which is enough. SDPO brings the first successes, and from then on GRPO beside it
+# has groups that no longer tie.
 
 # %%
-run = tutelage.train(MODEL, task, sdpo, steps=25, out="runs/tutorial-2/feedback", **settings)
+run = tutelage.train(MODEL, task, [sdpo, GRPO()], steps=16, out="runs/tutorial-2/feedback", **settings)
 print(run)
 
 # %% [markdown]

@@ -13,7 +13,7 @@ SETTINGS: dict[str, Any] = {"max_new_tokens": 12, "lr": 3e-5, "lora_rank": 0, "f
 BATCHES: dict[str, dict[str, Any]] = {
     "grpo": {"steps": 20, "prompts_per_step": 4, "group_size": 8},
     "opd": {"steps": 16, "prompts_per_step": 8, "group_size": 2},
-    "sdpo": {"steps": 20, "prompts_per_step": 4, "group_size": 8},
+    "sdpo": {"steps": 24, "prompts_per_step": 4, "group_size": 6},
     "grpo+opd": {"steps": 12, "prompts_per_step": 4, "group_size": 8},
     "grpo+sdpo": {"steps": 12, "prompts_per_step": 4, "group_size": 8},
 }
@@ -34,7 +34,7 @@ def orders(count: int = 1000) -> list[dict[str, str]]:
 def names_the_city(completion: str, city: str) -> Score:
     """Right means naming that city and no other."""
     named = set(re.findall(r"\w+", completion)) & set(CITIES)
-    return Score(named == {city}, feedback=f"The answer is {city}.")
+    return Score(named == {city}, feedback=f"Repeat this word: {city}")
 
 
 def task(holdout: int = 100) -> "tutelage.Task":
@@ -43,7 +43,17 @@ def task(holdout: int = 100) -> "tutelage.Task":
 
 def signals(method: str) -> list["tutelage.Signal"]:
     """One for each part of a name such as grpo+sdpo."""
-    known: dict[str, tutelage.Signal] = {"grpo": tutelage.GRPO(), "opd": tutelage.OPD(TEACHER), "sdpo": tutelage.SDPO()}
+    # A model this small makes use of a hint only if it is put as plainly as this.
+    wording: dict[str, Any] = {
+        "template": "{question}\n{hint}",
+        "feedback_template": "{text}",
+        "sibling_template": "Repeat this answer: {text}",
+    }
+    known: dict[str, tutelage.Signal] = {
+        "grpo": tutelage.GRPO(),
+        "opd": tutelage.OPD(TEACHER),
+        "sdpo": tutelage.SDPO(ema_rate=0.2, **wording),
+    }
     return [known[name] for name in method.split("+")]
 
 
