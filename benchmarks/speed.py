@@ -78,7 +78,7 @@ def times_to_target(side: str, micro_batch: int) -> list[list[float]]:
     import tutelage
     from tutelage import demo
 
-    runs: list[list[float]] = []
+    judge, runs = tutelage.Policy(demo.MODEL, lora_rank=0), []
 
     def reached(seconds: float, model) -> bool:
         runs[-1].append(seconds)
@@ -87,7 +87,8 @@ def times_to_target(side: str, micro_batch: int) -> list[list[float]]:
 
     def accuracy(model) -> float:
         options = {"eval_samples": 2, "max_new_tokens": demo.SETTINGS["max_new_tokens"], "quiet": True}
-        return tutelage.evaluate(model, demo.task(holdout=50), **options).models[0].figures["mean"]
+        judge.model.load_state_dict(model.state_dict())
+        return tutelage.evaluate(judge, demo.task(holdout=50), **options).models[0].figures["mean"]
 
     for seed in range(3):
         runs.append([])

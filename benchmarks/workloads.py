@@ -37,7 +37,7 @@ WORKLOADS = {
     "grpo-long-answer": Workload("grpo", 55, 128),
     "sdpo-long-prompt": Workload("sdpo", 251, 32),
     "opd-long-prompt": Workload("opd", 251, 32),
-    "opd-nothing-shared": Workload("opd", 55, 32, prompts=16, group=1, raw=True),
+    "opd-nothing-shared": Workload("opd", 55, 32, prompts=16, group=1, trl_micro_batch=8, raw=True),
 }
 
 

@@ -10,8 +10,11 @@ if TYPE_CHECKING:
     from tutelage.api.check import check
     from tutelage.api.evaluate import evaluate
     from tutelage.api.export import export
+    from tutelage.api.findings import Check
+    from tutelage.api.scores import Evaluation
     from tutelage.api.train import train
     from tutelage.model.policy import Policy
+    from tutelage.rollout.collect import Setup
     from tutelage.rollout.types import Batch, Rollout
     from tutelage.runs.result import Run
     from tutelage.signals.base import Signal, Term, Update
@@ -21,6 +24,7 @@ if TYPE_CHECKING:
     from tutelage.signals.tokens import Tokens
     from tutelage.tasks.environment import Environment
     from tutelage.tasks.task import Task
+    from tutelage.teachers.base import Teacher
     from tutelage.training.trainer import Trainer
 
 __all__ = [
@@ -28,15 +32,19 @@ __all__ = [
     "OPD",
     "SDPO",
     "Batch",
+    "Check",
     "Environment",
+    "Evaluation",
     "Policy",
     "RewardError",
     "Rollout",
     "Run",
     "Score",
     "ServerError",
+    "Setup",
     "Signal",
     "Task",
+    "Teacher",
     "Term",
     "Tokens",
     "Trainer",
@@ -51,15 +59,19 @@ __all__ = [
 # Imported on first use: torch takes seconds to load, and several commands do not need it.
 _MODULES = {
     "Batch": "rollout.types",
+    "Check": "api.findings",
     "Environment": "tasks.environment",
+    "Evaluation": "api.scores",
     "GRPO": "signals.grpo",
     "OPD": "signals.opd",
-    "SDPO": "signals.sdpo",
     "Policy": "model.policy",
     "Rollout": "rollout.types",
     "Run": "runs.result",
+    "SDPO": "signals.sdpo",
+    "Setup": "rollout.collect",
     "Signal": "signals.base",
     "Task": "tasks.task",
+    "Teacher": "teachers.base",
     "Term": "signals.base",
     "Tokens": "signals.tokens",
     "Trainer": "training.trainer",

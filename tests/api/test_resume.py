@@ -6,6 +6,7 @@ import signal
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
@@ -187,3 +188,48 @@ def test_a_later_format_is_refused(model_folder, unbroken, tmp_path):
     (run / "run.json").write_text(json.dumps(json.loads((run / "run.json").read_text()) | {"format": 2}))
     with pytest.raises(UsageError, match="Upgrade"):
         train(model_folder, run)
+
+
+def logits(model):
+    model = model if isinstance(model, torch.nn.Module) else AutoModelForCausalLM.from_pretrained(model)
+    return model(torch.tensor([[1, 20, 30]])).logits.detach()
+
+
+@pytest.mark.parametrize("adapter", [{"r": 16, "lora_alpha": 16}, {"r": 2, "use_rslora": True}], ids=str)
+def test_an_export_keeps_the_settings_of_the_users_own_adapter(adapter, model_folder, tmp_path):
+    config = LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM", **adapter)
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained(model_folder), config)
+    run = train(model, tmp_path / "run", lora_rank=None, steps=2)
+    for result in (run.model, tutelage.export(run.folder, tmp_path / "out")):
+        torch.testing.assert_close(logits(result), logits(model))
+    assert (run.model / "adapter_config.json").exists()
+
+
+def test_an_adapter_never_lands_on_another_base(model_folder, tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(model_folder)
+    train(model, tmp_path / "first", steps=1)  # The model is no longer what its name says.
+    run = train(model, tmp_path / "run", lora_rank=4, steps=2)
+    torch.testing.assert_close(logits(run.model), logits(model))
+    with pytest.raises(UsageError, match="frozen weights differ"):
+        tutelage.export(run.folder, tmp_path / "out", model=model_folder)
+    with pytest.raises(UsageError, match="frozen weights differ"):
+        train(model_folder, run.folder, lora_rank=4)
+
+
+def test_a_loaded_model_can_be_given_again(model_folder, tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(model_folder)
+    for steps in (2, 4):
+        run = train(model, tmp_path / "run", lora_rank=4, steps=steps)
+    assert essence(run.folder) == essence(train(model_folder, tmp_path / "unbroken", lora_rank=4).folder)
+    torch.testing.assert_close(logits(tutelage.Policy(model).model), logits(run.model))
+
+
+def test_a_setting_is_not_free_for_sharing_its_name_with_one(model_folder, tmp_path):
+    def signal(steps):
+        made = type("Own", (tutelage.Signal,), {"annotate": lambda *_: []})()
+        made.steps = steps
+        return made
+
+    train(model_folder, tmp_path, signals=signal(1))
+    with pytest.raises(UsageError, match=r"own\.steps was 1"):
+        train(model_folder, tmp_path, signals=signal(2))

@@ -43,5 +43,5 @@ def test_flags_alone_score_every_row(project, model_folder, capsys):
     ],
 )
 def test_mistakes_end_with_a_message(project, tmp_path, capsys, flags, words):
-    (tmp_path / "typo.toml").write_text("temprature = 1")
+    (tmp_path / "typo.toml").write_text("temprature = 1")  # codespell:ignore
     assert words in refusal(capsys, f"eval {flags}")

@@ -144,8 +144,18 @@ def held(engine):
 
 
 def in_bfloat16(engine):
-    """The base stays in bfloat16, beside an adapter in float32."""
-    return outcome(trainer(engine, mix(), student=tiny.model().bfloat16(), precision="bfloat16", **LORA))
+    """With an adapter, the base stays in bfloat16."""
+    made = (trainer(engine, mix(), student=tiny.model().bfloat16(), precision="bfloat16", **own) for own in (LORA, {}))
+    return [outcome(one)["change"] for one in made]
+
+
+def with_an_infinite_gradient(engine):
+    def poison(batch):
+        for rollout in batch.groups[0]:
+            rollout.sampler_weights = [float("inf")] * len(rollout.completion_ids)
+
+    made = trainer(engine, GRPO())
+    return outcome(made, poison), outcome(made)
 
 
 def with_a_failing_reward(engine):
@@ -158,7 +168,13 @@ def with_a_failing_reward(engine):
         return str(error)
 
 
-OTHERS = {"no hint": without_any_hint, "held": held, "bfloat16": in_bfloat16, "failure": with_a_failing_reward}
+OTHERS = {
+    "no hint": without_any_hint,
+    "held": held,
+    "bfloat16": in_bfloat16,
+    "infinite": with_an_infinite_gradient,
+    "failure": with_a_failing_reward,
+}
 
 
 def run(engine, folder, out, steps, **options):

@@ -76,8 +76,16 @@ def test_without_a_hint_on_any_rank_the_loss_is_zero_and_no_weight_moves(ranks, 
 
 
 @pytest.mark.parametrize("engine", cases.ENGINES[1:])
-def test_a_base_in_bfloat16_gives_the_gradient_of_ddp(ranks, engine):
-    assert relative_error(ranks[0][engine, "bfloat16"]["change"], ranks[0]["ddp", "bfloat16"]["change"]) < 1e-4
+def test_bfloat16_gives_the_gradient_of_ddp(ranks, engine):
+    assert max(map(relative_error, ranks[0][engine, "bfloat16"], ranks[0]["ddp", "bfloat16"])) < 1e-4
+
+
+@every_engine
+def test_a_gradient_that_is_not_finite_on_one_rank_is_skipped_on_all(ranks, engine):
+    expected = cases.with_an_infinite_gradient(None)[1]
+    for skipped, after in (rank[engine, "infinite"] for rank in ranks):
+        assert skipped["metrics"][0]["skipped_updates"] == 1 and not skipped["change"].any()
+        assert relative_error(after["change"], expected["change"]) < 1e-4
 
 
 def test_a_disconnected_zero_does_break_zero2():

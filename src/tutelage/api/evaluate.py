@@ -105,7 +105,7 @@ class _Entry:
         for start in range(0, len(examples), size):
             display.say(f"Sampling prompts {start + 1} to {min(start + size, len(examples))} of {len(examples)}")
             jobs = [
-                Job(example, [None, *((options.seed, 0, slot, index) for index in range(options.eval_samples))])
+                Job.to_evaluate(example, options.seed, slot, options.eval_samples)
                 for slot, example in enumerate(examples[start : start + size], start)
             ]
             for group in sampler.groups(jobs, 0, training=False):

@@ -5,15 +5,15 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 
 from tutelage.errors import UsageError, require
-from tutelage.model.loading import Source
+from tutelage.model.loading import Source, choose_device, choose_dtype, load_model
 from tutelage.model.policy import Policy
 from tutelage.runs.checkpoints import STATE, Checkpoint, Checkpoints
 from tutelage.runs.files import replacing
 from tutelage.runs.folder import read_description
-from tutelage.training.state import load_weights
+from tutelage.training.state import load_weights, require_same_frozen
 
 
 def export(
@@ -51,7 +51,20 @@ def _load(checkpoint: Checkpoint, model: Source | None, **options: Any) -> Polic
     model = model or checkpoint.state["model"]
     if not model:
         raise UsageError("The run started from a model in memory, which is not in the checkpoint. Name it: --model.")
-    policy = Policy(model, tokenizer=checkpoint.path / "tokenizer", **checkpoint.state["model_options"] | options)
+    settings, adapter = checkpoint.state["model_options"] | options, checkpoint.path / "adapter"
+    if adapter.exists():  # The adapter may have been the user's own, with settings that no option of ours has.
+        device = choose_device(settings.get("device", "auto"))
+        loaded = load_model(
+            model, device, choose_dtype(settings.get("precision", "auto"), device), settings["quantize"]
+        )
+        model = (
+            loaded
+            if hasattr(loaded, "peft_config")
+            else get_peft_model(loaded, LoraConfig.from_pretrained(str(adapter)))
+        )
+        settings |= {"quantize": None, "lora_targets": ()}
+    policy = Policy(model, tokenizer=checkpoint.path / "tokenizer", **settings)
+    require_same_frozen(policy, checkpoint.path, checkpoint.state["frozen"])
     load_weights(policy, checkpoint.path)
     return policy
 

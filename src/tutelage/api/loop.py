@@ -24,7 +24,7 @@ from tutelage.training.advice import Advisor
 from tutelage.training.evaluation import measure, metric_of, sample_heldout
 from tutelage.training.metrics import mean
 from tutelage.training.options import RunOptions
-from tutelage.training.state import load_state, save_state
+from tutelage.training.state import describe_model, load_state, require_same_frozen, save_state
 from tutelage.training.trainer import Progress, Trainer
 
 Listener = Callable[[Metrics], object]
@@ -44,6 +44,7 @@ class Loop:
     def resume(self, checkpoint: Checkpoint | None) -> None:
         if checkpoint:
             self._progress, self._logs = Progress(**checkpoint.state["progress"]), checkpoint.state["logs"]
+            require_same_frozen(self._trainer.policy, checkpoint.path, checkpoint.state["frozen"])
             load_state(self._trainer, checkpoint.path, self._progress)
             self._saved = self._progress.steps, self._logs
             self._display.say(f"Resuming after step {self._progress.steps}")
@@ -116,7 +117,7 @@ class Loop:
             else:
                 with ranks.entered(replacing(path, is_folder=True)) as folder:
                     save_state(self._trainer, folder)
-                    ranks.first(lambda: self._trainer.policy.tokenizer.save_pretrained(folder / "tokenizer"))
+                    ranks.first(lambda: describe_model(self._trainer.policy, folder))
                     ranks.first(lambda: seal(folder, state))
         self._saved = step, self._logs
         ranks.first(lambda: self._checkpoints.prune(self._options.keep_checkpoints, {self._best() or 0}))

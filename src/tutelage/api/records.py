@@ -20,13 +20,13 @@ from tutelage.training.options import RunOptions
 from tutelage.training.trainer import Trainer
 
 FREE_ON_RESUME = {
-    *task_options.FREE_ON_RESUME,
-    *signal_options.FREE_ON_RESUME,
+    *(f"task.{name}" for name in task_options.FREE_ON_RESUME),
+    *(f"signals.opd{number}.{name}" for name in signal_options.FREE_ON_RESUME for number in ("", "[0-9]")),
     *("steps", "save_every", "keep_checkpoints", "eval_every", "trackers", "quiet"),
     *("device", "engine", "lockstep", "activation_checkpointing", "micro_batch_tokens", "cache_tokens"),
     *("sampler_url", "sampler_folder", "sampler_sleep", "sampler_max_gap"),
 }
-"""The settings that cannot change the result of a step."""
+"""Patterns for the settings that cannot change the result of a step."""
 
 
 def of_run(model: str, options: RunOptions, task: Task, signals: dict[str, Signal]) -> dict[str, Any]:
@@ -44,7 +44,8 @@ def of_run(model: str, options: RunOptions, task: Task, signals: dict[str, Signa
 def of_policy(policy: Policy) -> dict[str, Any]:
     """What it takes to build the model that a checkpoint's weights belong in."""
     names = ("lora_rank", "lora_alpha", "lora_targets", "freeze", "quantize", "seed")
-    return {"model": policy.name, "model_options": {name: getattr(policy.options, name) for name in names}}
+    options = {name: getattr(policy.options, name) for name in names}
+    return {"model": policy.name, "model_options": options, "frozen": policy.frozen}
 
 
 def of_rollout(rollout: Rollout, step: int, chat: Chat) -> dict[str, Any]:

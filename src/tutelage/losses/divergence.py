@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tutelage.losses.policy import MAX_LOG_RATIO, with_value
 
-_SMALLEST_TAIL = 1e-7
+SMALLEST_TAIL = 1e-7
 
 
 def divergence(student: Tensor, teacher: Tensor, alpha: float) -> Tensor:
@@ -34,7 +34,7 @@ def coarsen(distribution: Tensor, ids: Tensor, *, tail: bool = True) -> Tensor:
     if not tail:
         return top.log_softmax(-1)
     rest = distribution.exp().scatter(1, ids, 0.0).sum(-1, keepdim=True)
-    return torch.cat([top, rest.clamp(min=_SMALLEST_TAIL).log()], -1)
+    return torch.cat([top, rest.clamp(min=SMALLEST_TAIL).log()], -1)
 
 
 def sampled_divergence(d: Tensor, logprobs: Tensor, alpha: float) -> Tensor:

@@ -14,6 +14,7 @@ from tutelage.model.options import ModelOptions
 
 def make_trainable(model: Any, options: ModelOptions) -> Any:
     """Return the model with `requires_grad` set on the weights to train, and those in float32."""
+    model = _rewrapped(model)
     if options.lora_rank == 0:
         require(not getattr(model, "is_quantized", False), "A quantised model trains only with LoRA. Set lora_rank.")
         require(
@@ -36,6 +37,30 @@ def make_trainable(model: Any, options: ModelOptions) -> Any:
     require(trained, "Every weight is frozen, so there is nothing to train. Freeze less.")
     for weight in trained:
         weight.data = weight.data.float()
+    return model
+
+
+def adapter_config(model: Any) -> Any:
+    return model.peft_config[_active(model)]
+
+
+def _active(model: Any) -> str:
+    return str((model.active_adapters if isinstance(model, PeftModel) else model.active_adapters())[0])
+
+
+def _rewrapped(model: Any) -> Any:
+    """peft puts its layers into the caller's own model, which then has an adapter that only the wrapper can handle."""
+    if isinstance(model, PeftModel) or not hasattr(model, "peft_config"):
+        return model
+    try:
+        model.active_adapters()
+    except ValueError:
+        (name, config), *_ = model.peft_config.items()
+        adapter = {key: value.clone() for key, value in model.state_dict().items() if f".{name}" in key}
+        with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
+            wrapped = get_peft_model(model, config, name)
+        model.load_state_dict(adapter, strict=False)
+        return wrapped
     return model
 
 
@@ -73,8 +98,7 @@ def _unadaptable(model: nn.Module) -> list[str]:
 
 
 def _continue_adapter(model: Any, options: ModelOptions) -> None:
-    active = model.active_adapters if isinstance(model, PeftModel) else model.active_adapters()
-    config = model.peft_config[active[0]]
+    config = adapter_config(model)
     require(isinstance(config, LoraConfig), f"Tutelage trains LoRA adapters, not {type(config).__name__}.")
     require(
         options.lora_rank in (None, config.r)
@@ -84,4 +108,4 @@ def _continue_adapter(model: Any, options: ModelOptions) -> None:
         "Leave out lora_rank, lora_alpha and lora_targets, or merge that adapter first.",
     )
     if not any(weight.requires_grad for weight in model.parameters()):
-        model.set_adapter(active[0])
+        model.set_adapter(_active(model))

@@ -11,7 +11,7 @@ from torch.func import functional_call
 from tutelage.model.cpu import linear
 
 # Stands for minus infinity where ids are missing from a vocabulary; differences of it stay finite.
-_IMPOSSIBLE = -1e20
+IMPOSSIBLE = -1e20
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class Head:
         if logits.shape[1] > self._vocabulary.size:
             logits = logits[:, : self._vocabulary.size]
         if self._vocabulary.gaps:
-            logits = logits.index_fill(1, torch.tensor(self._vocabulary.gaps, device=self.device), _IMPOSSIBLE)
+            logits = logits.index_fill(1, torch.tensor(self._vocabulary.gaps, device=self.device), IMPOSSIBLE)
         return logits
 
     def _through_linear(

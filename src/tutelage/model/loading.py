@@ -2,7 +2,8 @@
 
 import importlib.util
 import os
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from peft import PeftConfig, PeftModel
 from safetensors import SafetensorError
-from torch import nn
+from torch import Tensor, nn
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
@@ -138,3 +139,22 @@ def _explained(what: str, name: str) -> Iterator[None]:
     except (OSError, ValueError, SafetensorError) as error:
         cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise UsageError(f"Cannot load {what} {name!r}. Give a Hub name or a model's folder. ({cause})") from error
+
+
+def fingerprint(weights: Iterable[Tensor]) -> int:
+    """Of the first values of each weight, whatever their order, names and precision."""
+    starts = (weight.detach().flatten()[:256].bfloat16().float().cpu().numpy() for weight in weights)
+    return sum(zlib.crc32(start.tobytes()) for start in starts)
+
+
+def lasting_name(source: Source) -> str:
+    """The name from which the model, adapter aside, can be loaded again; empty if it has changed in memory."""
+    name = name_of(source)
+    if not name or not isinstance(source, nn.Module) or getattr(source, "is_quantized", False):
+        return name
+    try:
+        saved = AutoModelForCausalLM.from_pretrained(_base_of(name) or name, dtype="auto")
+    except (OSError, ValueError):
+        return ""
+    own = (weight for key, weight in source.named_parameters() if "lora_" not in key and "modules_to_save" not in key)
+    return name if fingerprint(own) == fingerprint(saved.parameters()) else ""

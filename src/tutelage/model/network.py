@@ -97,7 +97,9 @@ class Network(nn.Module):
         return captured[0], output
 
     def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
+        """Only decoding uses a weight twice. In training, a cache of cast weights would undo their sharding."""
+        half, decoding = self.dtype != torch.float32, not torch.is_grad_enabled()
+        return torch.autocast(self.device.type, self.dtype, enabled=half, cache_enabled=decoding)
 
     @contextmanager
     def attention(self, implementation: str) -> Iterator[None]:

@@ -15,7 +15,7 @@ from tutelage.model.adapters import make_trainable
 from tutelage.model.chat import Chat
 from tutelage.model.cpu import keep_freed_memory
 from tutelage.model.launcher import launcher_options
-from tutelage.model.loading import Source, choose_device, choose_dtype, load_model, name_of
+from tutelage.model.loading import Source, choose_device, choose_dtype, fingerprint, lasting_name, load_model, name_of
 from tutelage.model.network import Network
 from tutelage.model.options import ModelOptions
 from tutelage.model.probe import probe
@@ -37,7 +37,7 @@ class Policy:
     def __init__(self, model: Source, *, tokenizer: Any = None, **options: Any) -> None:
         launcher = {name: value for name, value in launcher_options().items() if hasattr(ModelOptions, name)}
         self.options = settings = ModelOptions.from_dict(launcher | options)
-        self.name = name_of(model)
+        self.name = name_of(model) if settings.lora_rank == 0 else lasting_name(model)
         self.chat = tokenizer if isinstance(tokenizer, Chat) else Chat(model, tokenizer)
         self.ranks = ranks_for(settings)
         self.engine = settings.engine or ("ddp" if launched() else None)
@@ -50,6 +50,9 @@ class Policy:
         loaded = load_model(model, place, torch.float32 if settings.lora_rank == 0 else dtype, settings.quantize)
         self.model = make_trainable(loaded, settings)
         """The transformers or peft model."""
+        frozen = (weight for weight in self.model.parameters() if not weight.requires_grad)
+        self.frozen = None if getattr(loaded, "is_quantized", False) else fingerprint(frozen)
+        """Tells whether a checkpoint, which holds only the trained weights, belongs to this model."""
         self.network = Network(self.model, self.chat.vocabulary, dtype, checkpointing=settings.activation_checkpointing)
         require(
             self.network.checkpointed or not settings.activation_checkpointing,

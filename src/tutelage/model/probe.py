@@ -53,7 +53,9 @@ def _agree(network: Network, logits: Tensor, truth: Tensor) -> bool:
     tolerance = 1e-3 if network.dtype == torch.float32 and not quantised else 0.1
     kept = truth > -1e4
     kept[:, list(network.vocabulary.gaps)] = False
-    return bool((logits - truth)[kept].norm() <= tolerance * truth[kept].norm())
+    # An offset that all logits share, such as GPT-2's -100, would make any error look small.
+    logits, truth = (side - side.where(kept, torch.nan).nanmean(-1, keepdim=True) for side in (logits, truth))
+    return bool((logits - truth)[kept].norm() <= tolerance * truth[kept].norm() + 1e-4)
 
 
 def _eager_logits(network: Network, trace: Trace) -> Tensor:

@@ -87,7 +87,7 @@ class Replica:
             free = torch.cuda.mem_get_info(self._device)[0]
         else:
             free = psutil.virtual_memory().available // self._ranks.size
-        return self._ranks.least(free) > 1.2 * self._bytes + spare_bytes
+        return self._ranks.least(free - spare_bytes) > 1.2 * self._bytes
 
     @contextmanager
     def gathered(self, shards: Mapping[str, Tensor], *, to_save: bool = False) -> Iterator[Network]:

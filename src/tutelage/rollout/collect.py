@@ -63,6 +63,11 @@ class Job:
     prompt_ids: list[int] | None = None
     """What the model reads in place of the example's prompt, such as the prompt with a hint."""
 
+    @classmethod
+    def to_evaluate(cls, example: Example, seed: int, slot: int, samples: int) -> "Job":
+        """The greedy answer, then the sampled ones. Training never uses these seeds: its steps count from 1."""
+        return cls(example, [None, *((seed, 0, slot, index) for index in range(samples))])
+
 
 class Collector:
     """Samples turn after turn. Each turn's ids are appended to the completion, so none is ever tokenised again."""
@@ -160,10 +165,18 @@ class Collector:
         for episode in episodes:
             episode.rollout.rewards = dict.fromkeys(task.reward_names)
         played = [(e.rollout, e.environment) for e in episodes if not e.rollout.timeouts]
-        attempts = [Attempt(r.example, r.completion, r.messages, r.completion_ids, r.replies, e) for r, e in played]
+        attempts = [
+            Attempt(r.example, r.completion, r.messages, r.completion_ids, r.replies, e, self._mid_thought(r))
+            for r, e in played
+        ]
         for (rollout, _), verdict in zip(played, task.score(attempts, step=step, steps=self._setup.steps), strict=True):
             rollout.reward, rollout.feedback = verdict.reward, verdict.feedback
             rollout.rewards, rollout.timeouts = verdict.parts, verdict.timeouts
+
+    def _mid_thought(self, rollout: Rollout) -> bool:
+        if not rollout.truncated or "</think>" in self._chat.decode(rollout.completion_ids, special=True):
+            return False
+        return self._chat.decode(rollout.prompt_ids[-16:], special=True).rstrip().endswith("<think>")
 
 
 def _extend(episode: Episode, tokens: Sample, *, own: bool) -> None:

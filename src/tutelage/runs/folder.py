@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from fnmatch import fnmatchcase
 from importlib.metadata import version
 from pathlib import Path
 from types import TracebackType
@@ -60,7 +61,7 @@ class RunFolder:
         self._lock.release()
 
     def require_same(self, settings: Mapping[str, Any], data: str, free: Collection[str]) -> None:
-        """Refuse to go on with an earlier run unless only the settings named in `free` differ."""
+        """Refuse to go on with an earlier run unless only the settings that match `free` differ."""
         if not any(self.lengths().values()):
             return
         earlier = read_description(self.path)
@@ -68,7 +69,7 @@ class RunFolder:
         differences = [
             f"{name} was {old.get(name)!r} and is now {new.get(name)!r}"
             for name in sorted(old.keys() | new.keys())
-            if old.get(name) != new.get(name) and name.rpartition(".")[2] not in free
+            if old.get(name) != new.get(name) and not any(fnmatchcase(name, pattern) for pattern in free)
         ]
         differences += ["the data has changed"] * (earlier["data"] != data)
         require(

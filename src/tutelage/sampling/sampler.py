@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tutelage.errors import require
 from tutelage.model.cache import TreeDecoder
+from tutelage.model.chat import Chat
 from tutelage.model.cpu import decoding
 from tutelage.model.head import Head
 from tutelage.model.policy import Policy
@@ -50,6 +51,11 @@ class Sampler(Protocol):
     def sample(self, requests: Sequence[Request]) -> list[list[Sample]]: ...
 
 
+def reaches_stop(ids: list[int], chat: Chat, stops: Sequence[str]) -> bool:
+    """Reads just enough of the last tokens to hold any stop string, even at one byte each."""
+    return any(stop in chat.decode(ids[-len(stop.encode()) - 1 :], special=True) for stop in stops)
+
+
 @dataclass
 class _Live:
     sample: Sample
@@ -60,8 +66,6 @@ class _Live:
 class LocalSampler:
     def __init__(self, policy: Policy, options: SamplingOptions) -> None:
         self._policy, self._options = policy, options
-        # Enough tokens to hold any stop string, even at one byte each.
-        self._stop_window = max((len(stop.encode()) for stop in options.stop), default=0) + 1
 
     def sample(self, requests: Sequence[Request]) -> list[list[Sample]]:
         longest = max((len(request.prompt) + request.max_new_tokens for request in requests), default=0)
@@ -156,8 +160,7 @@ class LocalSampler:
             sample.logprobs.append(logprobs[step])
             sample.candidates.append(kept[step])
             sample.entropies.append(entropy[step])
-            tail = chat.decode(sample.ids[-self._stop_window :], special=True) if self._options.stop else ""
-            if id_ in chat.stop_ids or any(stop in tail for stop in self._options.stop):
+            if id_ in chat.stop_ids or reaches_stop(sample.ids, chat, self._options.stop):
                 return True
         sample.truncated = len(sample.ids) == row.limit
         return sample.truncated

@@ -10,7 +10,7 @@ import numpy as np
 from tutelage.errors import require
 from tutelage.model.chat import Chat
 from tutelage.sampling.options import SamplingOptions
-from tutelage.sampling.sampler import Request, Sample, Seed
+from tutelage.sampling.sampler import Request, Sample, Seed, reaches_stop
 from tutelage.servers.client import Client
 from tutelage.servers.control import Control
 from tutelage.servers.flight import Flight
@@ -43,7 +43,6 @@ class ServedSampler:
         self.processed_logprobs = self._reports_processed(nonsense)
         """Whether `Sample.logprobs` are after temperature, top-k and top-p, or a plain softmax of the logits."""
         self._gaps = frozenset(chat.vocabulary.gaps)
-        self._stop_window = max((len(stop.encode()) for stop in options.stop), default=0) + 1
 
     def load(self, folder: Path, *, adapter: bool) -> None:
         """Serve a saved peft adapter or a whole model. No request may be in flight, and the server must be awake.
@@ -124,9 +123,8 @@ class ServedSampler:
 
     def _cut(self, sample: Sample) -> Sample:
         """End at the first stop string, which the server may have run past by some tokens."""
-        for end in range(1, len(sample.ids) + 1):
-            tail = self._chat.decode(sample.ids[max(0, end - self._stop_window) : end], special=True)
-            if any(stop in tail for stop in self._options.stop):
+        for end in range(1, len(sample.ids) + 1) if self._options.stop else ():
+            if reaches_stop(sample.ids[:end], self._chat, self._options.stop):
                 return Sample(sample.ids[:end], sample.logprobs[:end])
         return sample
 

@@ -47,8 +47,8 @@ class Term:
     """What the teacher reads before the completion."""
     metrics: Mapping[str, float] = field(default_factory=dict)
     """Reported as they are, unless `Tokens.log` reports the same name."""
-    logged_tokens: int | None = None
-    """What the sums from `Tokens.log` are divided by; by default the number of tokens with weight."""
+    logged_tokens: Sequence[int] | None = None
+    """For each rollout, the tokens that count in the means of `Tokens.log`; by default all, if it has weight."""
 
 
 class Signal(Protocol):

@@ -3,14 +3,12 @@
 import torch
 from torch import Tensor
 
-from tutelage.losses.divergence import coarsen, divergence, sampled_divergence
+from tutelage.losses.divergence import SMALLEST_TAIL, coarsen, divergence, sampled_divergence
 from tutelage.losses.policy import ratio, with_value
+from tutelage.model.head import IMPOSSIBLE
 from tutelage.model.prediction import Excerpt
 from tutelage.signals.options import DistillationOptions
 from tutelage.signals.tokens import Tokens
-
-# As in the head and in `coarsen`.
-_IMPOSSIBLE, _SMALLEST_TAIL = -1e20, 1e-7
 
 
 def distil(options: DistillationOptions, tokens: Tokens) -> Tensor:
@@ -51,9 +49,9 @@ def _outcomes(options: DistillationOptions, tokens: Tokens) -> tuple[Tensor, Ten
 def _served_outcomes(student: Tensor, ids: Tensor, top: Tensor, *, tail: bool) -> tuple[Tensor, Tensor]:
     """The teacher's tail is what its k leave. Ids that the student lacks are left out of both softmaxes."""
     size = student.shape[1]
-    rest = (1 - top.exp().sum(-1, keepdim=True)).clamp(min=_SMALLEST_TAIL).log()
-    foreign = (ids >= size) | (student.detach().gather(1, ids.clamp(max=size - 1)) < _IMPOSSIBLE / 1e6)
-    top = top.masked_fill(foreign, _IMPOSSIBLE)
-    padded = torch.nn.functional.pad(student, (0, 1), value=_IMPOSSIBLE)
+    rest = (1 - top.exp().sum(-1, keepdim=True)).clamp(min=SMALLEST_TAIL).log()
+    foreign = (ids >= size) | (student.detach().gather(1, ids.clamp(max=size - 1)) < IMPOSSIBLE / 1e6)
+    top = top.masked_fill(foreign, IMPOSSIBLE)
+    padded = torch.nn.functional.pad(student, (0, 1), value=IMPOSSIBLE)
     teacher = torch.cat([top, rest], -1) if tail else top
     return coarsen(padded, ids.masked_fill(foreign, size), tail=tail), teacher.log_softmax(-1)

@@ -52,7 +52,7 @@ class GRPO(GRPOOptions, Signal):
                 [weight if value else 0.0 for weight, value in zip(weights, advantage, strict=True)],
                 partial(self._policy_loss, advantage),
                 metrics={"clip_low": 0.0, "clip_high": 0.0, "clip_delta": 0.0},
-                logged_tokens=sum(r.length for r, counts in zip(update.rollouts, counted, strict=True) if counts),
+                logged_tokens=[r.length * counts for r, counts in zip(update.rollouts, counted, strict=True)],
             )
         ]
         if self.beta:

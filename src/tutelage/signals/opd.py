@@ -144,7 +144,7 @@ class OPD(OPDOptions, Signal):
             self._loss,
             ForeignTeacher(self._teacher, self._student, translations),
             metrics={"aligned": aligned / sampled} if sampled else {},
-            logged_tokens=aligned,
+            logged_tokens=[rollout.length * self._teaches(rollout.row) for rollout in masked],
         )
 
     def _weights(self, update: Update) -> list[float]:

@@ -40,6 +40,8 @@ class Attempt:
     replies: Sequence[Message] = ()
     """The part of `messages` that follows the prompt."""
     environment: Any = None
+    mid_thought: bool = False
+    """Cut off within reasoning that the chat template opened, so the completion holds neither of its tags."""
 
 
 @dataclass(frozen=True)

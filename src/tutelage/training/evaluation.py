@@ -9,15 +9,9 @@ from tutelage.training.trainer import Trainer
 
 
 def sample_heldout(trainer: Trainer) -> list[Group]:
-    """For each held-out prompt, the greedy answer and then the sampled ones.
-
-    Every evaluation of a run uses the same random numbers, and none that training uses: its steps count from 1.
-    """
-    seed, samples = trainer.options.seed, range(trainer.options.eval_samples)
-    jobs = [
-        Job(example, [None, *((seed, 0, slot, index) for index in samples)])
-        for slot, example in enumerate(trainer.task.heldout)
-    ]
+    """Every evaluation of a run uses the same random numbers."""
+    seed, samples = trainer.options.seed, trainer.options.eval_samples
+    jobs = [Job.to_evaluate(example, seed, slot, samples) for slot, example in enumerate(trainer.task.heldout)]
     return trainer.source.groups(jobs, trainer.steps_done, training=False)
 
 

@@ -18,7 +18,7 @@ from tutelage.model.tree import Ints, Trace
 from tutelage.rollout.types import Rollout
 from tutelage.signals.base import Term
 from tutelage.signals.tokens import Tokens
-from tutelage.teachers.base import Reading
+from tutelage.teachers.base import HiddenReading, Reading
 from tutelage.training.tally import Tally, Totals
 
 
@@ -41,7 +41,9 @@ class Objective:
             if len(named.term.weights) != len(rollouts) or not np.isfinite(named.term.weights).all():
                 raise ValueError(f"{named.signal} must give a finite weight to each of the {len(rollouts)} rollouts.")
             row[:] = named.weight * np.asarray(named.term.weights) * (lengths > 0)
-        self._tokens = (self.weights != 0) @ lengths
+        self._tokens = [
+            named.term.logged_tokens or lengths * (row != 0) for named, row in zip(terms, self.weights, strict=True)
+        ]
         self.members: list[int] = np.flatnonzero(self.weights.any(0)).tolist()
         """The rollouts that have weight in some term."""
         self.readings: dict[int, tuple[Reading, Ints]] = {}
@@ -66,6 +68,13 @@ class Objective:
                 places = np.zeros(len(self.rollouts), dtype=np.int64)
                 places[taught] = np.arange(len(taught))
                 self.readings[index] = ranks.each(partial(named.term.teacher.read, traces)), places
+
+    def await_teachers(self, members: Sequence[int], device: torch.device) -> None:
+        """A served teacher's reply is waited for when it is first used. This uses a token of each now."""
+        for index, (reading, places) in self.readings.items():
+            for member in () if isinstance(reading, HiddenReading) else (m for m in members if self.weights[index, m]):
+                first = torch.tensor(self.rollouts[member].completion_ids[:1], device=device)
+                reading.predict(places[[member]], np.zeros(1, dtype=np.int64), first, self.temperature)
 
     def plan(self, network: Network, members: Sequence[int], budget: int) -> list[list[int]]:
         """Start a new tally, and split the members into micro-batches."""
@@ -98,15 +107,15 @@ class Objective:
         logged: dict[str, float] = defaultdict(float)
         for (index, name), sums in self._totals.logged.items():
             named = self.terms[index]
-            logged[f"{named.signal}/{name}"] += float(sums.sum() / (named.term.logged_tokens or self._tokens[index]))
+            logged[f"{named.signal}/{name}"] += float(sums.sum() / sum(self._tokens[index]))
         return {"loss": self._totals.loss} | given | logged
 
     def by_rollout(self, name: str) -> list[list[float]]:
         """For each rollout, the mean of what was logged under this name, by each term that gave it weight."""
         logged = [(term, sums.tolist()) for (term, logged), sums in self._totals.logged.items() if logged == name]
         return [
-            [sums[index] / rollout.length for term, sums in logged if self.weights[term, index]]
-            for index, rollout in enumerate(self.rollouts)
+            [sums[index] / int(self._tokens[term][index]) for term, sums in logged if self.weights[term, index]]
+            for index in range(len(self.rollouts))
         ]
 
 

@@ -78,7 +78,10 @@ class ServingOptions(Options):
 
 @dataclass(kw_only=True)
 class TrainerOptions(ServingOptions, ModelOptions, OptimizerOptions, BatchOptions):
-    pass
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.sampler:
+            self._unused("with a served sampler", "cache_tokens", "lockstep")
 
 
 @dataclass(kw_only=True)

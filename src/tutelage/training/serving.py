@@ -68,6 +68,8 @@ class ServedSource(Source):
             mine = self._ranks.each(lambda: flight.result(0))
         else:
             self._ranks.each(lambda: self._ahead[1].wait(0) if self._ahead else None)
+            if self._options.sampler_sleep and torch.accelerator.is_available():
+                self._ranks.each(torch.accelerator.empty_cache)  # The server needs what the update has left behind.
             self._ranks.first(self._server.wake)
             self._push(weights, self._lagging_version if weights else self._policy.version)
             mine = self._ranks.each(lambda: self._collect(jobs, step))

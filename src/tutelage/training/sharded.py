@@ -31,6 +31,8 @@ class _Lockstep(Engine):
     _module: nn.Module
 
     def backward(self, objective: Objective, members: Sequence[int]) -> None:
+        # Within a pass, a slow server would hold the other ranks in a collective until that times out.
+        self._ranks.each(partial(objective.await_teachers, members, self._policy.device))
         parts = objective.plan(self._policy.network, members, self._policy.micro_batch_tokens)
         most = max(1, *self._ranks.gather(lambda: len(parts)))
         errors: list[Exception] = []
@@ -38,7 +40,7 @@ class _Lockstep(Engine):
         def loss(part: list[int], head: Head, hidden: Tensor) -> Tensor:
             try:
                 return objective.loss([] if errors else part, head, hidden)
-            except Exception as error:  # Such as a teacher that is down. The others must not be left waiting.
+            except Exception as error:  # Such as a fault in a signal. The others must not be left waiting.
                 errors.append(error)
                 return objective.loss([], head, hidden)
 

@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from tutelage.errors import require
+from tutelage.model.adapters import adapter_config
 from tutelage.model.policy import Policy
 from tutelage.model.shards import like, whole
 from tutelage.training.trainer import Progress, Trainer
@@ -61,6 +62,19 @@ def load_weights(policy: Policy, folder: Path) -> None:
         _require_same(folder, {key for key in files if key.startswith("weights/")}, set(weights))
         for key, weight in weights.items():
             weight.copy_(_read(files, key))
+
+
+def describe_model(policy: Policy, folder: Path) -> None:
+    policy.tokenizer.save_pretrained(folder / "tokenizer")
+    if policy.uses_lora:
+        adapter_config(policy.model).save_pretrained(str(folder / "adapter"))
+
+
+def require_same_frozen(policy: Policy, folder: Path, frozen: int | None) -> None:
+    require(
+        None in (frozen, policy.frozen) or frozen == policy.frozen,
+        f"The checkpoint {folder} is not of this model: the frozen weights differ. Use the one that the run began with.",
+    )
 
 
 def _others(trainer: Trainer) -> dict[str, Tensor]:

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -76,7 +77,7 @@ def _reward(source: Any, options: TaskOptions) -> Reward:
     if isinstance(source, str) and source == "environment":
         return Reward(source, lambda environment: environment.reward())
     if isinstance(source, str) and source in _BUILT_IN:
-        return _built_in(source, options)
+        return replace(_built_in(source, options), skips_thoughts=source != "regex")
     if isinstance(source, str) and ":" in source:
         return Reward(source.rpartition(":")[2], from_file(source, "reward"))
     require(

@@ -47,6 +47,8 @@ class Reward:
     """By argument: raises UsageError for a cell that the function could not use."""
     keeps_time: bool = False
     """The function works in another process and enforces the time limit itself."""
+    skips_thoughts: bool = False
+    """The function reads only the reply after the reasoning, so it must be shown where reasoning is unfinished."""
 
     def __post_init__(self) -> None:
         try:
@@ -68,6 +70,8 @@ class Reward:
     def bind(self, columns: Sequence[str], examples: Sequence[Example], options: TaskOptions) -> None:
         """Decide where each argument comes from, and refuse data that cannot supply it."""
         reserved = _RESERVED_BATCHED if self._batched else _RESERVED
+        if self.skips_thoughts:
+            reserved = reserved | {"completion": lambda attempt: "<think>" * attempt.mid_thought + attempt.completion}
         if options.environment:
             reserved = reserved | {"environments" if self._batched else "environment": lambda a: a.environment}
         chosen = {name: column for name, option in COLUMN_OPTIONS.items() if (column := getattr(options, option))}
