@@ -48,16 +48,16 @@ for name in (STUDENT, TEACHER):
 # nats for each token, and lower is better.
 
 # %%
-rows = [{"prompt": row["prompt"] + "\n\n"} for row in demo.orders()]
+rows = [{"prompt": row["prompt"] + '\nAnswer: "'} for row in demo.orders()]
 aligned = []
 run = tutelage.train(
     STUDENT,
     Task(rows, holdout=30),
     OPD(TEACHER),
-    steps=25,
+    steps=16,
     prompts_per_step=4,
     group_size=4,
-    max_new_tokens=10,
+    max_new_tokens=5,
     lora_rank=0,
     lr=3e-5,
     eval_samples=2,

@@ -95,21 +95,25 @@ print("".join(f"[{token}]" if own else token for token, own in zip(last["tokens"
 
 
 # %%
+COLOURS = ("red", "green", "blue")
+
+
 class Guess:
-    def __init__(self, secret: int) -> None:
+    def __init__(self, secret: str) -> None:
         self.secret, self.won = secret, False
 
     def step(self, reply: str) -> str | None:
         """The next message to the model, or None to end the rollout."""
-        self.won = [digit for digit in reply if digit.isdigit()] == [str(self.secret)]
+        self.won = {colour for colour in COLOURS if colour in reply.lower()} == {self.secret}
         return None if self.won else "No. Guess again."
 
     def reward(self) -> bool:
         return self.won
 
 
-games = [{"prompt": "Guess my number: 1, 2 or 3. Reply with one digit.", "secret": secret} for secret in (1, 2, 3)]
-print(tutelage.check(MODEL, Task(games, environment=Guess, max_turns=3, holdout=0), GRPO(), batches=1, **settings))
+games = [{"prompt": "Pick one colour: red, green or blue.", "secret": colour} for colour in COLOURS]
+game = Task(games, environment=Guess, max_turns=3, holdout=0)
+print(tutelage.check(MODEL, game, GRPO(), prompts_per_step=3, max_new_tokens=96, stop=[".", "\n"], batches=1))
 
 # %% [markdown]
 # ## What to expect

@@ -73,7 +73,7 @@ def describe_model(policy: Policy, folder: Path) -> None:
 def require_same_frozen(policy: Policy, folder: Path, frozen: int | None) -> None:
     require(
         None in (frozen, policy.frozen) or frozen == policy.frozen,
-        f"The checkpoint {folder} is not of this model: the frozen weights differ. Use the one that the run began with.",
+        f"The checkpoint {folder} is not of this model: the frozen weights differ. Use the run's own base.",
     )
 
 
