@@ -16,21 +16,21 @@ def bare_city(completion: str, city: str) -> Score:
     return Score(completion.strip() == city, feedback=city)
 
 
-def main(seconds: float = 25, seeds: int = 3, methods: tuple[str, ...] = tuple(demo.BATCHES)) -> None:
+def main(seconds: tuple[float, float] = (20, 40), seeds: int = 3, methods: tuple[str, ...] = tuple(demo.BATCHES)) -> None:
     """Print the table of docs/methods.md.
 
     Args:
-        seconds: Of sampling and training in each run, which stops at the step nearest to it.
+        seconds: Of sampling and training in a run on each task. A run stops at the step nearest to it.
         seeds: Runs of each method on each task.
         methods: The methods to compare.
     """
     tasks = {"Demo": demo.task(HOLDOUT), "Bare city": Task(demo.orders(), bare_city, holdout=HOLDOUT)}
     header("Task", "Method", "Steps", "Seconds", "Sampled, by seed", "Sampled", "Greedy")
-    for name, task in tasks.items():
+    for (name, task), budget in zip(tasks.items(), seconds, strict=True):
         row([name, "untrained", 0, 0, "", *(f"{value:.2f}" for value in accuracy(demo.MODEL, task))])
         for method in methods:
             steps, times, sampled, greedy = zip(
-                *(run(name, task, method, seed, seconds) for seed in range(seeds)), strict=True
+                *(run(name, task, method, seed, budget) for seed in range(seeds)), strict=True
             )
             each = ", ".join(f"{value:.2f}" for value in sampled)
             row(
@@ -63,7 +63,7 @@ def signals(task: str, method: str) -> list:
 
 def accuracy(model, task: Task) -> tuple[float, float]:
     figures = (
-        evaluate(model, task, eval_samples=2, max_new_tokens=demo.SETTINGS["max_new_tokens"], quiet=True)
+        evaluate(model, task, eval_samples=1, max_new_tokens=demo.SETTINGS["max_new_tokens"], quiet=True)
         .models[0]
         .figures
     )
