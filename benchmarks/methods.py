@@ -16,7 +16,9 @@ def bare_city(completion: str, city: str) -> Score:
     return Score(completion.strip() == city, feedback=city)
 
 
-def main(seconds: tuple[float, float] = (20, 40), seeds: int = 3, methods: tuple[str, ...] = tuple(demo.BATCHES)) -> None:
+def main(
+    seconds: tuple[float, float] = (20, 40), seeds: int = 3, methods: tuple[str, ...] = tuple(demo.BATCHES)
+) -> None:
     """Print the table of docs/methods.md.
 
     Args:
