@@ -16,7 +16,7 @@ FEW_ROWS = 96
 
 
 def keep_freed_memory() -> None:
-    """glibc gives large blocks back to the system, and each step would spend a fifth of its time on fresh pages."""
+    """glibc gives large blocks back to the system, so each step would have to map gigabytes of fresh pages."""
     if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
         mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
         mallopt(trim_threshold, 2**31 - 1)
