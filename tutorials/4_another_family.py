@@ -49,20 +49,7 @@ for name in (STUDENT, TEACHER):
 # nats for each token, and lower is better.
 
 # %%
-things = [
-    "sea",
-    "moon",
-    "city",
-    "forest",
-    "library",
-    "market",
-    "river",
-    "winter",
-    "garden",
-    "train",
-    "bridge",
-    "kitchen",
-]
+things = "sea moon city forest library market river winter garden train bridge kitchen".split()  # noqa: SIM905
 openings = ["Tell me about the {}.", "What do you think of the {}?", "Describe the {}.", "Why visit the {}?"]
 rows = [{"prompt": opening.format(thing)} for thing in things for opening in openings]
 aligned = []
