@@ -11,6 +11,11 @@ VOCABULARY = 150_000
 
 
 def main() -> None:
+    steps()
+    vocabulary()
+
+
+def steps() -> None:
     header("GRPO step", "Seconds", "Peak GB", "Work", "Time", "Memory")
     changes = {
         "base": {},
@@ -24,6 +29,9 @@ def main() -> None:
         values = figures["flops"], figures["seconds"], peak
         first = first or values
         row([name, f"{values[1]:.1f}", f"{peak:.1f}", *(f"{a / b:.1f}x" for a, b in zip(values, first, strict=True))])
+
+
+def vocabulary() -> None:
     header("Distilled tokens", "Added to the peak, GB", "One tensor of tokens x vocabulary, GB")
     for tokens in (1_000, 10_000):
         before, peak = isolated(distil, tokens)

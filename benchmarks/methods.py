@@ -17,18 +17,24 @@ def bare_city(completion: str, city: str) -> Score:
 
 
 def main(
-    seconds: tuple[float, float] = (20, 40), seeds: int = 3, methods: tuple[str, ...] = tuple(demo.BATCHES)
+    seconds: tuple[float, float] = (20, 30),
+    seeds: int = 3,
+    only: str = "",
+    methods: tuple[str, ...] = tuple(demo.BATCHES),
 ) -> None:
     """Print the table of docs/methods.md.
 
     Args:
         seconds: Of sampling and training in a run on each task. A run stops at the step nearest to it.
+        only: The name of one task.
         seeds: Runs of each method on each task.
         methods: The methods to compare.
     """
     tasks = {"Demo": demo.task(HOLDOUT), "Bare city": Task(demo.orders(), bare_city, holdout=HOLDOUT)}
     header("Task", "Method", "Steps", "Seconds", "Sampled, by seed", "Sampled", "Greedy")
     for (name, task), budget in zip(tasks.items(), seconds, strict=True):
+        if only not in ("", name):
+            continue
         row([name, "untrained", 0, 0, "", *(f"{value:.2f}" for value in accuracy(demo.MODEL, task))])
         for method in methods:
             steps, times, sampled, greedy = zip(

@@ -1,11 +1,11 @@
-"""The benchmark gives both trainers the same work. Nothing is timed here."""
+"""What the benchmarks show besides time."""
 
 from dataclasses import replace
 
 import pytest
 from transformers import LlamaModel
 
-from benchmarks import ours, peer, workloads
+from benchmarks import growth, measure, ours, peer, workloads
 from tutelage import demo
 
 
@@ -18,3 +18,9 @@ def test_both_sides_sample_the_same_number_of_tokens(name, miniature, monkeypatc
         (step,) = side.steps(workload, 1)
         assert step["tokens"] == 48
         assert workload.method == "grpo" or step["teacher"] > 0
+
+
+def test_distilling_many_tokens_takes_the_memory_of_a_chunk():
+    """Their logits would take 6 GB, and so does a heap in which something stays behind each chunk."""
+    before, peak = measure.isolated(growth.distil, 10_000)
+    assert peak - before < 1.5

@@ -36,13 +36,18 @@ def flat(tensors):
     return torch.cat([whole(tensor).flatten().double() for tensor in tensors])
 
 
+def marked(rollout):
+    signals = rollout.annotations.get("signals", {})
+    return {(signal, name): values.count(None) for signal, marks in signals.items() for name, values in marks.items()}
+
+
 def outcome(made, prepare=lambda batch: None, steps=1):
     before, metrics, samples = flat(made.policy.trained().values()), [], []
     for _ in range(steps):
         batch = made.sample()
         prepare(batch)
         metrics.append(made.update(batch))
-        samples.append([rollout.completion_ids for rollout in batch.rollouts])
+        samples.append([(rollout.completion_ids, marked(rollout)) for rollout in batch.rollouts])
     teachers = [tensor for signal in made.signals.values() for tensor in signal.state().values()]
     return {
         "change": flat(made.policy.trained().values()) - before,

@@ -47,7 +47,8 @@ class Objective:
         self.members: list[int] = np.flatnonzero(self.weights.any(0)).tolist()
         """The rollouts that have weight in some term."""
         self.readings: dict[int, tuple[Reading, Ints]] = {}
-        self.tally, self._totals = Tally(len(rollouts)), Totals()
+        self.starts = np.cumsum([0, *(len(rollout.completion_ids) for rollout in rollouts)])
+        self.tally, self._totals = Tally(len(rollouts), int(self.starts[-1])), Totals()
 
     def share(self, ranks: Ranks) -> list[int]:
         """This rank's members. Those with one prompt stay together, since they share its tokens."""
@@ -78,7 +79,7 @@ class Objective:
 
     def plan(self, network: Network, members: Sequence[int], budget: int) -> list[list[int]]:
         """Start a new tally, and split the members into micro-batches."""
-        self.tally = Tally(len(self.rollouts))
+        self.tally = Tally(len(self.rollouts), int(self.starts[-1]))
         parts = network.plan([self.rollouts[member].trace for member in members], budget)
         return [[members[index] for index in part] for part in parts]
 
@@ -135,6 +136,7 @@ class _MicroBatch:
         corrections = [r.sampler_weights or [1.0] * n for r, n in zip(rollouts, lengths, strict=True)]
         self._sampler_weights = self._tensor(np.concatenate(corrections, dtype=np.float32)[own])
         self._rollouts = self._tensor(self._owners)
+        self._places = self._tensor(objective.starts[self._owners] + self._offsets)
         self._weights = self._tensor(objective.weights[:, self._owners].astype(np.float32))
         candidates = [rollout.candidates for rollout in rollouts if rollout.candidates is not None]
         self._candidates = self._tensor(np.concatenate(candidates)[own]) if candidates else None
@@ -169,7 +171,7 @@ class _MicroBatch:
         candidates = None if self._candidates is None else self._candidates[at]
         sequence = None if objective.exact else lambda: self._sequence_log_ratio
         log = partial(objective.tally.log, term, rollouts)
-        mark = partial(objective.tally.mark, objective.terms[term].signal, self._owners[rows], self._offsets[rows])
+        mark = partial(objective.tally.mark, objective.terms[term].signal, self._places[at])
         correction = self._sampler_weights[at]
         return Tokens(ids, rollouts, student, correction, log, mark, teacher, candidates, self._recorded[at], sequence)
 
