@@ -5,6 +5,7 @@ import torch
 
 from tests import plain, tiny
 from tutelage import GRPO, Policy, UsageError
+from tutelage.model import cache
 from tutelage.model.tree import Tree
 from tutelage.sampling import sampler
 from tutelage.sampling.options import SamplingOptions
@@ -41,6 +42,7 @@ def test_a_sample_depends_on_its_seed_and_not_on_its_company_or_any_budget(seed,
     ]
     student.cache_tokens, student.micro_batch_tokens = generator.choice([1, 70, 200, 9999]), generator.choice([1, 999])
     monkeypatch.setitem(sampler.STRIDE, "cpu", generator.choice([1, 4]))
+    monkeypatch.setattr(cache, "FEW_COPIES", [0, 128][seed // 4 % 2])
     together = LocalSampler(student, SamplingOptions()).sample(requests)
     assert ids(together) == ids(alone)
     for request, group in zip(requests, together, strict=True):
@@ -56,10 +58,26 @@ def test_a_sample_depends_on_its_seed_and_not_on_its_company_or_any_budget(seed,
 def test_shared_tokens_are_computed_once_and_finished_samples_leave(micro_batch_tokens):
     student, computed = policy(micro_batch_tokens=micro_batch_tokens), []
     prompts = [[*range(20, 60), slot + 60, 99] for slot in range(3)]
-    requests = [Request(prompt, [(slot, index) for index in range(6)], 20) for slot, prompt in enumerate(prompts)]
+    requests = [Request(prompt, [(slot, index) for index in range(12)], 20) for slot, prompt in enumerate(prompts)]
     with student.model.get_input_embeddings().register_forward_pre_hook(lambda _, x: computed.append(x[0].numel())):
         groups = LocalSampler(student, SamplingOptions()).sample(requests)
-    assert sum(computed) == len(Tree.of(prompts)) + sum(len(sample.ids) - 1 for group in groups for sample in group)
+    read = [prompt + sample.ids[:-1] for prompt, group in zip(prompts, groups, strict=True) for sample in group]
+    assert sum(computed) == len(Tree.of(read)) < len(Tree.of(prompts)) + sum(len(ids) - 42 for ids in read)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "deepseek_v3"])
+@pytest.mark.parametrize("cache_tokens", [60, 9999])
+def test_samples_that_are_alike_for_a_while_part_with_the_right_keys(architecture, cache_tokens):
+    student, options = policy(architecture, cache_tokens=cache_tokens), SamplingOptions(temperature=0.15)
+    prompts = [[20, 21, 22], [20, 21, 22], [20, 30]]
+    requests = [Request(prompt, [(slot, index) for index in range(6)], 10) for slot, prompt in enumerate(prompts)]
+    groups = LocalSampler(student, options).sample(requests)
+    starts, wholes = ({tuple(sample[:length]) for sample in ids(groups)[0]} for length in (2, 10))
+    assert len(starts) < len(wholes)
+    for prompt, group in zip(prompts, groups, strict=True):
+        for sample in group:
+            expected = plain.at(plain.distribution(student.model, prompt, sample.ids, 0.15), sample.ids)
+            assert sample.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
 
 def test_seeds_make_samples_distinct_and_repeatable():

@@ -142,7 +142,7 @@ def test_a_gradient_that_is_not_finite_reaches_neither_weights_nor_optimiser(poi
 
 
 def test_running_out_of_memory_halves_the_budget_and_keeps_the_gradient(monkeypatch):
-    trainer = tiny.trainer(GRPO(), micro_batch_tokens=40)
+    trainer = tiny.trainer(GRPO(), micro_batch_tokens=40, reuse_tokens=0)
     batch, real, calls = trainer.sample(), Network.run_layout, []
 
     def cramped(network, layout, ids, positions):
@@ -164,7 +164,7 @@ def test_running_out_of_memory_while_sampling_gives_the_same_samples(monkeypatch
     trainer = tiny.trainer(GRPO(), cache_tokens=400)
 
     def cramped(network, layout, ids, positions):
-        if getattr(layout, "capacity", 0) > 4:
+        if len(getattr(layout, "leaders", ())) > 4:
             raise RuntimeError("MPS backend out of memory")
         return real(network, layout, ids, positions)
 

@@ -24,7 +24,7 @@ FREE_ON_RESUME = {
     *(f"signals.opd{number}.{name}" for name in signal_options.FREE_ON_RESUME for number in ("", "[0-9]")),
     *("steps", "save_every", "keep_checkpoints", "eval_every", "trackers", "quiet"),
     *("device", "engine", "lockstep", "activation_checkpointing", "micro_batch_tokens", "cache_tokens"),
-    *("sampler_url", "sampler_folder", "sampler_sleep", "sampler_max_gap"),
+    *("reuse_tokens", "sampler_url", "sampler_folder", "sampler_sleep", "sampler_max_gap"),
 }
 """Patterns for the settings that cannot change the result of a step."""
 
@@ -92,6 +92,7 @@ def of_defaults(trainer: Trainer) -> dict[str, Any]:
         "precision": str(policy.network.dtype).removeprefix("torch."),
         "micro_batch_tokens": policy.micro_batch_tokens,
         "cache_tokens": policy.cache_tokens,
+        "reuse_tokens": 0 if trainer.options.sampler else policy.reuse.tokens,
         "holdout": len(trainer.task.heldout),
         "token_tree": policy.network.abilities.tree_limit > 0,
     }

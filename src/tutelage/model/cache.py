@@ -1,28 +1,34 @@
 """Decoding on the token tree.
 
 Keys and values lie on three shelves, allocated once: what all prompts share, the rest of each prompt, and each
-sample's own tokens. A step reads each entry of a shelf once, for all the samples that can see it.
+sample's own tokens. A step reads each entry of a shelf once, for all the samples that can see it. On a CPU, samples
+that are alike so far are computed as one.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from itertools import count
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tutelage.model.attention import Scoring, TreeLayout, View
+from tutelage.model.attention import Layout, Scoring, TreeLayout, View
+from tutelage.model.memo import Memo
 from tutelage.model.network import Network
-from tutelage.model.tree import Tree, shared_length
+from tutelage.model.tree import Tree, extended, shared_length
+
+FEW_COPIES = 128
+"""Up to this many copies of shared tokens on the prompts' shelf cost less than reading another shelf does."""
 
 
 class _Shelf:
     """Keys and values as [slots, heads, length, width], for each attention call of a forward."""
 
-    def __init__(self, slots: int, length: int) -> None:
-        self.slots, self.length = slots, length
+    def __init__(self, slots: int, length: int, start: int = 0) -> None:
+        """A prompt's first `start` tokens are not on this shelf."""
+        self.slots, self.length, self.start = slots, length, start
         self.layers: list[tuple[Tensor, Tensor]] = []
 
     def layer(self, index: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -36,53 +42,76 @@ class _Reader:
     """Multiplies each row by its slot of a shelf, with the rows that share a slot stacked into one product."""
 
     def __init__(self, shelf: _Shelf, slots: list[int], length: int, device: torch.device) -> None:
-        self.shelf, self.length, self.used = shelf, length, max(slots) + 1
-        self._direct = slots == list(range(len(slots)))
-        seats = [count() for _ in range(self.used)]
-        seat = [next(seats[slot]) for slot in slots]
-        grid = np.zeros((self.used, max(seat) + 1), dtype=np.int64)
-        grid[slots, seat] = np.arange(len(slots))
-        places = np.array(slots) * grid.shape[1] + seat
-        # Until a sample finishes, the rows already lie as the grid has them.
-        in_order = np.array_equal(grid.ravel(), np.arange(len(slots)))
-        self._moves = None if in_order else [torch.as_tensor(array, device=device) for array in (grid.ravel(), places)]
+        self.length, self._shelf, self._slots, self._used = length, shelf, slots, max(slots) + 1
+        self._direct, self._device = slots == list(range(len(slots))), device
+        self._seatings: dict[int, tuple[Tensor, Tensor]] = {}
+        self._layers: dict[int, list[Tensor]] = {}
+
+    def keys(self, layer: int) -> Tensor:
+        return self._states(layer)[0][:, :, : self.length]
+
+    def values(self, layer: int) -> Tensor:
+        return self._states(layer)[1][:, : self.length]
 
     def multiply(self, rows: Tensor, states: Tensor) -> Tensor:
-        """[rows, heads, group, a] times [slots, heads, a, b] gives [rows, heads, group, b]."""
+        """[rows x heads, group, a] times [slots x heads, a, b] gives [rows x heads, group, b]."""
         if self._direct:
-            return rows @ states
-        _, heads, group, width = rows.shape
-        seated = rows.index_select(0, self._moves[0]) if self._moves else rows
-        stacked = seated.view(self.used, -1, heads, group, width).transpose(1, 2).reshape(self.used, heads, -1, width)
-        product = (stacked @ states).view(self.used, heads, -1, group, states.shape[3]).transpose(1, 2).flatten(0, 1)
-        return product.index_select(0, self._moves[1]) if self._moves else product
+            return torch.bmm(rows, states)
+        batch, a, b = states.shape
+        seated, back = self._seating(batch // self._used)
+        product = torch.bmm(rows.index_select(0, seated).view(batch, -1, a), states)
+        return product.view(-1, rows.shape[1], b).index_select(0, back)
 
-    def states(self, layer: int, which: int) -> Tensor:
-        return self.shelf.layers[layer][which][: self.used, :, : self.length]
+    def _states(self, layer: int) -> list[Tensor]:
+        if layer not in self._layers:
+            keys, values = (states[: self._used].flatten(0, 1) for states in self._shelf.layers[layer])
+            self._layers[layer] = [keys.mT, values]
+        return self._layers[layer]
+
+    def _seating(self, heads: int) -> tuple[Tensor, Tensor]:
+        """Indices from [rows x heads] to [slots x heads x seats], and back. An empty seat takes the first row."""
+        if heads not in self._seatings:
+            counts = [count() for _ in range(self._used)]
+            seats = np.array([next(counts[slot]) for slot in self._slots])[:, None]
+            back = ((np.array(self._slots)[:, None] * heads + np.arange(heads)) * (seats.max() + 1) + seats).ravel()
+            seated = np.zeros(self._used * heads * (seats.max() + 1), dtype=np.int64)
+            seated[back] = np.arange(len(back))
+            self._seatings[heads] = torch.from_numpy(seated).to(self._device), torch.from_numpy(back).to(self._device)
+        return self._seatings[heads]
 
 
 @dataclass
 class _Row:
     slot: int
     prompt_length: int
+    prefix: int
     decoded: int = 0
 
 
 class TreeDecoder:
     """Decodes many samples in step. Prompts join while there is room, and finished samples leave."""
 
-    def __init__(self, network: Network, prompts: Sequence[list[int]], samples: int, steps: int, budget: int) -> None:
+    def __init__(
+        self,
+        network: Network,
+        prompts: Sequence[list[int]],
+        samples: int,
+        steps: int,
+        budget: int,
+        memo: Memo | None = None,
+    ) -> None:
         """Make room, within `budget` tokens, for `samples` rows of `steps` tokens after each of the `prompts`."""
-        self._network, self._device = network, network.device
+        self._network, self._device, self._memo = network, network.device, memo
         # Each prompt keeps its last token to itself, so that admitting it always computes something.
         common = len(reduce(lambda a, b: a[: shared_length(a, b)], (prompt[:-1] for prompt in prompts)))
-        rest = max(map(len, prompts)) - common
+        start = common if common * len(prompts) > FEW_COPIES else 0
+        rest = max(map(len, prompts)) - start
         slots = max(1, min(len(prompts), (budget - common) // (rest + samples * steps)))
         self.capacity = max(1, min(slots * samples, (budget - common - slots * rest) // steps))
-        self._common, self._prompts, self._own = _Shelf(1, common), _Shelf(slots, rest), _Shelf(self.capacity, steps)
+        self._common, self._prompts = _Shelf(1, common), _Shelf(slots, rest, start)
+        self._own = _Shelf(self.capacity, steps)
         self._rows: list[_Row] = []
-        self._readers: list[_Reader] = []
-        self._layer = count()
+        self._step: _Step | None = None
 
     @property
     def bytes_per_token(self) -> int:
@@ -95,13 +124,13 @@ class TreeDecoder:
     def admit(self, prompts: Sequence[list[int]], samples: Sequence[int]) -> Tensor:
         """Append `samples[i]` rows for prompt i, and return the state that predicts each one's first token."""
         tree, slots = Tree.of(prompts), self._free_slots()[: len(prompts)]
-        start = self._common.length if self._common.layers else 0
+        start, prefixes = self._common.length if self._common.layers else 0, tree.prefixes()
         prefill = _Prefill(tree, start, self._common, self._prompts, slots, self._device)
         ids, positions = (torch.from_numpy(array[start:]).to(self._device) for array in (tree.ids, tree.positions))
-        hidden = self._network.run_layout(prefill, ids, positions)
-        for prompt, slot, rows in zip(prompts, slots, samples, strict=True):
-            self._rows += [_Row(slot, len(prompt)) for _ in range(rows)]
-        self._readers = []
+        hidden = self._run(prefill, ids, positions, prefixes[start:])
+        for path, slot, rows in zip(tree.paths, slots, samples, strict=True):
+            self._rows += [_Row(slot, len(path), prefixes[path[-1]]) for _ in range(rows)]
+        self._step = None
         return hidden[torch.from_numpy(np.repeat([path[-1] - start for path in tree.paths], samples))]
 
     def retire(self, finished: Sequence[bool]) -> list[int]:
@@ -117,54 +146,93 @@ class TreeDecoder:
             for states in (states for layer in self._own.layers for states in layer):
                 states[target, :, :length] = states[source, :, :length]
         if len(order) < len(finished):
-            self._rows, self._readers = [self._rows[row] for row in order], []
+            self._rows, self._step = [self._rows[row] for row in order], None
         return order
 
     def step(self, ids: Tensor) -> Tensor:
         """Append one token to every row, and return the states that predict the next."""
-        if not self._readers:
-            self._arrange()
-        self._readers[-1].length = max(row.decoded for row in self._rows) + 1
-        self._layer = count()
-        hidden = self._network.run_layout(self, ids, self._prompt_lengths + self._decoded)
-        self._decoded += 1
+        leaders = self._leaders(ids)
+        if self._step is None or self._step.leaders != leaders:
+            self._step = _Step(self._rows, leaders, self._common, self._prompts, self._own, self._device)
+        step = self._step
+        prefixes = [self._rows[row].prefix for row in step.computed]
+        hidden = self._run(step, step.pick(ids), step.begin(), prefixes)
         for row in self._rows:
             row.decoded += 1
-        return hidden
+        return step.spread(hidden)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, view: View, scoring: Scoring) -> Tensor:
-        layer = next(self._layer)
-        for states, new in zip(self._own.layer(layer, key, value), (key, value), strict=True):
-            states[self._indices, :, self._decoded] = new[0].transpose(0, 1)
-        view.biases = view.biases or [self._bias(view)]
-        rows = query[0].transpose(0, 1).unflatten(1, (key.shape[1], -1))
-        products = torch.cat([reader.multiply(rows, reader.states(layer, 0).mT) for reader in self._readers], -1)
-        weights = scoring.weights(products[:, :, :, None], view.biases[0])[:, :, :, 0].to(value.dtype)
-        shares = zip(self._readers, weights.split([reader.length for reader in self._readers], -1), strict=True)
-        output = reduce(torch.add, (reader.multiply(share, reader.states(layer, 1)) for reader, share in shares))
-        return output.flatten(1, 2)[None].contiguous()
+    def _leaders(self, ids: Tensor) -> list[int]:
+        """For each row, the first that has the same tokens, `ids` included. A GPU would stall if they were looked at."""
+        if not ids.is_cpu:
+            return list(range(len(self._rows)))
+        for row, id_ in zip(self._rows, ids.tolist(), strict=True):
+            row.prefix = extended(row.prefix, id_)
+        firsts: dict[int, int] = {}
+        return [firsts.setdefault(row.prefix, index) for index, row in enumerate(self._rows)]
+
+    def _run(self, layout: Layout, ids: Tensor, positions: Tensor, prefixes: list[int]) -> Tensor:
+        if self._memo:
+            self._memo.expect(prefixes)
+        return self._network.run_layout(layout, ids, positions)
 
     def _free_slots(self) -> list[int]:
         return sorted(set(range(self._prompts.slots)) - {row.slot for row in self._rows})
 
-    def _arrange(self) -> None:
-        rows, device, common = self._rows, self._device, self._common.length
+
+class _Step:
+    """Attention for one more token of each row. It serves until a row joins, leaves or parts from its leader."""
+
+    def __init__(
+        self, rows: list[_Row], leaders: list[int], common: _Shelf, prompts: _Shelf, own: _Shelf, device: torch.device
+    ) -> None:
+        self.leaders, self.computed, self._own = leaders, sorted(set(leaders)), own
+        chosen, tensor = [rows[row] for row in self.computed], partial(torch.tensor, device=device)
+        self._longest_prompt = max(row.prompt_length for row in chosen)
         self._readers = [
-            *([_Reader(self._common, [0] * len(rows), common, device)] if common else []),
-            _Reader(self._prompts, [row.slot for row in rows], max(row.prompt_length for row in rows) - common, device),
-            _Reader(self._own, list(range(len(rows))), 0, device),
+            *([_Reader(common, [0] * len(chosen), common.length, device)] if prompts.start else []),
+            _Reader(prompts, [row.slot for row in chosen], self._longest_prompt - prompts.start, device),
+            _Reader(own, self.computed, max(row.decoded for row in chosen), device),
         ]
-        self._indices = torch.arange(len(rows), device=device)
-        self._prompt_lengths = torch.tensor([row.prompt_length for row in rows], device=device)
-        self._decoded = torch.tensor([row.decoded for row in rows], device=device)
+        self._picks = tensor(self.computed) if len(chosen) < len(rows) else None
+        self._sources = None if self._picks is None else torch.searchsorted(self._picks, tensor(leaders))
+        self._prompt_lengths = tensor([row.prompt_length for row in chosen])
+        self._rows, self._columns = tensor(range(len(rows))), tensor([row.decoded - 1 for row in rows])
+        self._layer = count()
+
+    def pick(self, rows: Tensor) -> Tensor:
+        """From all rows to those that are computed."""
+        return rows if self._picks is None else rows.index_select(0, self._picks)
+
+    def spread(self, rows: Tensor) -> Tensor:
+        """From the rows that are computed to all."""
+        return rows if self._sources is None else rows.index_select(0, self._sources)
+
+    def begin(self) -> Tensor:
+        """Move on to the next token, and return its position in each computed row."""
+        self._readers[-1].length += 1
+        self._columns += 1
+        self._layer = count()
+        return self._prompt_lengths + self.pick(self._columns)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, view: View, scoring: Scoring) -> Tensor:
+        layer, (_, heads, tokens, width), readers = next(self._layer), key.shape, self._readers
+        for states, new in zip(self._own.layer(layer, key, value), (key, value), strict=True):
+            states[self._rows, :, self._columns] = self.spread(new[0].transpose(0, 1))
+        view.biases = view.biases or [self._bias(view)]
+        rows = query.transpose(1, 2).reshape(tokens * heads, -1, width)
+        products = torch.cat([reader.multiply(rows, reader.keys(layer)) for reader in readers], -1)
+        weights = scoring.weights(products.view(tokens, heads, rows.shape[1], 1, -1), view.biases[0])
+        shares = weights.reshape_as(products).to(value.dtype).split_with_sizes([r.length for r in readers], -1)
+        outputs = (reader.multiply(share, reader.values(layer)) for reader, share in zip(readers, shares, strict=True))
+        return reduce(torch.add, outputs).view(1, tokens, -1, value.shape[3])
 
     def _bias(self, view: View) -> Tensor:
-        lengths, decoded = self._prompt_lengths[:, None], self._decoded[:, None]
-        in_prompt = torch.arange(self._common.length + self._readers[-2].length, device=self._device)
-        in_own = torch.arange(self._readers[-1].length, device=self._device)
+        lengths, columns = self._prompt_lengths[:, None], self.pick(self._columns)[:, None]
+        in_prompt = torch.arange(self._longest_prompt, device=lengths.device)
+        in_own = torch.arange(self._readers[-1].length, device=lengths.device)
         positions = torch.cat([in_prompt.expand(len(lengths), -1), lengths + in_own], 1)
-        written = torch.cat([in_prompt < lengths, in_own <= decoded], 1)
-        return view.bias(written, lengths + decoded, positions, torch.float32)[:, None, None, None]
+        written = torch.cat([in_prompt < lengths, in_own <= columns], 1)
+        return view.bias(written, lengths + columns, positions, torch.float32)[:, None, None, None]
 
 
 class _Prefill:
@@ -175,7 +243,7 @@ class _Prefill:
     ) -> None:
         self._layout, self._start = TreeLayout(tree, device, start=start), start
         self._common, self._prompts, self._layer = common, prompts, count()
-        rests = [path[common.length :] for path in tree.paths]
+        rests = [path[prompts.start :] for path in tree.paths]
         self._nodes = torch.from_numpy(np.concatenate(rests)).to(device)
         self._slots = torch.from_numpy(np.repeat(slots, [len(rest) for rest in rests])).to(device)
         self._offsets = torch.from_numpy(np.concatenate([np.arange(len(rest)) for rest in rests])).to(device)

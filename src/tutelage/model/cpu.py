@@ -3,16 +3,19 @@
 import ctypes
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import Any
 
 import torch
+from peft.tuners import lora
 from torch import Tensor, nn
 
-from tutelage.model.patching import replaced_forward
+from tutelage.model.patching import is_plain, replaced_forward
 
 FEW_ROWS = 96
+PANEL_SIZES = range(48, 15, -1)
 
 
 def keep_freed_memory() -> None:
@@ -23,23 +26,55 @@ def keep_freed_memory() -> None:
         mallopt(mmap_max, 0)
 
 
-def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.linear`. With few rows, as in decoding, BLAS is up to twice as fast when the weight is the left factor."""
-    if not weight.is_cpu or weight.dtype != torch.float32 or not 1 < inputs.numel() // weight.shape[1] <= FEW_ROWS:
-        return nn.functional.linear(inputs, weight, bias)
-    product = torch.mm(weight, inputs.flatten(0, -2).T).T.contiguous().view(*inputs.shape[:-1], -1)
-    return product if bias is None else product + bias
+class Product:
+    """`F.linear` with a given weight and bias.
+
+    With few rows, as in decoding, MKL is up to twice as fast on a batch of narrow panels, which are views of the weight.
+    """
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self._weight, self._bias = weight, bias
+        sizes = PANEL_SIZES if _suits(weight) and torch.backends.mkl.is_available() else ()
+        size = next((size for size in sizes if len(weight) % size == 0), None)
+        self._panels = weight.unflatten(0, (-1, size)).mT if size else None
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        *rows, width = inputs.shape
+        if self._panels is None or not 0 < inputs.numel() <= FEW_ROWS * width:
+            return nn.functional.linear(inputs, self._weight, self._bias)
+        repeated = (inputs if rows[:-1] == [1] else inputs.reshape(-1, width)).expand(self._panels.shape[0], -1, -1)
+        product = torch.bmm(repeated, self._panels).transpose(0, 1).reshape(*rows, -1)
+        return product if self._bias is None else product.add_(self._bias)
 
 
 @contextmanager
-def decoding(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """The model's plain linear layers use `linear`."""
+def decoding(model: nn.Module) -> Iterator[None]:
+    """For passes without gradient: linear layers use `Product`, and adapters skip peft's bookkeeping."""
     with ExitStack() as stack:
-        for module in model.modules() if device.type == "cpu" else ():
-            if type(module) is nn.Linear and "forward" not in vars(module):
-                stack.enter_context(replaced_forward(module, partial(_forward, module)))
+        for module in model.modules():
+            if forward := _quick_forward(module):
+                stack.enter_context(replaced_forward(module, forward))
         yield
 
 
-def _forward(module: nn.Linear, inputs: Tensor) -> Tensor:
-    return linear(inputs, module.weight, module.bias)
+def _quick_forward(module: Any) -> Callable[[Tensor], Tensor] | None:
+    if is_plain(module, nn.Linear) and _suits(module.weight):
+        return Product(module.weight, module.bias)
+    if not is_plain(module, lora.Linear) or module.lora_variant or module.merged or module.disable_adapters:
+        return None
+    name, *others = module.active_adapters
+    if others or name not in module.lora_A or module.lora_B[name].bias is not None:
+        return None
+    down, up = module.lora_A[name].weight, module.lora_B[name].weight
+    if not all(map(_suits, (module.base_layer.weight, down, up))):
+        return None
+    return partial(_adapted, module.base_layer, down, up * module.scaling[name])
+
+
+def _adapted(base: nn.Module, down: Tensor, up: Tensor, inputs: Tensor) -> Tensor:
+    return torch.add(base(inputs), nn.functional.linear(nn.functional.linear(inputs, down), up))
+
+
+def _suits(weight: Tensor) -> bool:
+    """A float32 matrix that will not be cast, and no placeholder for one that is gathered later."""
+    return weight.is_cpu and weight.dtype == torch.float32 and weight.ndim == 2 and not torch.is_autocast_enabled("cpu")

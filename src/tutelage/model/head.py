@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from tutelage.model.cpu import linear
+from tutelage.model.cpu import Product
 
 # Stands for minus infinity where ids are missing from a vocabulary; differences of it stay finite.
 IMPOSSIBLE = -1e20
@@ -46,6 +46,7 @@ class Head:
         self._linear = type(module) is nn.Linear
         if self._linear:
             self._weights = {name: weight.to(dtype) for name, weight in self._weights.items()}
+            self._product = Product(self._weights["weight"], self._weights.get("bias"))
         self.device = next(iter(self._weights.values())).device
 
     def chunks(self, count: int) -> Iterator[slice]:
@@ -80,7 +81,7 @@ class Head:
 
     def _project(self, hidden: Tensor, weights: dict[str, Tensor] | None = None) -> Tensor:
         if self._linear:
-            return linear(hidden.to(self._dtype), self._weights["weight"], self._weights.get("bias"))
+            return self._product(hidden.to(self._dtype))
         with torch.autocast(self.device.type, self._dtype, self._dtype != torch.float32, cache_enabled=False):
             raw: Tensor = functional_call(self._module, self._weights | (weights or {}), hidden)
         return raw

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from transformers import GradientCheckpointingLayer
 
 from tutelage.model.attention import TREE_ATTENTION, Layout, TreeLayout, laid_out
 from tutelage.model.head import Head, Squash, Vocabulary
+from tutelage.model.memo import Memo
 from tutelage.model.patching import replaced_forward
 from tutelage.model.tree import Trace, Tree, pack
 
@@ -46,6 +47,8 @@ class Network(nn.Module):
         self.abilities = Abilities()
         layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
         self.checkpointed = layers if checkpointing else []
+        self.memo: Memo | None = None
+        """While it is set, `forward` looks products up in it."""
 
     @property
     def device(self) -> torch.device:
@@ -71,7 +74,8 @@ class Network(nn.Module):
             if len(traces) == 1 and not self._shares(traces[0]):
                 hidden = self.run(input_ids=ids[None], use_cache=False)[0][0]
             else:
-                hidden = self.run_layout(TreeLayout(tree, self.device), ids, positions)
+                with self.memo.recalling(tree.prefixes()) if self.memo else nullcontext():
+                    hidden = self.run_layout(TreeLayout(tree, self.device), ids, positions)
         scored = np.concatenate([path[len(trace.prompt) - 1 :] for path, trace in zip(tree.paths, traces, strict=True)])
         return then(self.head(), hidden.index_select(0, torch.from_numpy(scored).to(hidden.device)))
 
@@ -80,9 +84,10 @@ class Network(nn.Module):
         # Without a mask, transformers would take each jump in the positions for the start of another sequence.
         mask = torch.ones_like(ids[None], dtype=torch.bool)
         with self.attention(TREE_ATTENTION), laid_out(layout):
-            return self.run(input_ids=ids[None], position_ids=positions[None], attention_mask=mask, use_cache=False)[0][
-                0
-            ]
+            hidden, _ = self.run(
+                input_ids=ids[None], position_ids=positions[None], attention_mask=mask, use_cache=False
+            )
+        return hidden[0]
 
     def run(self, **inputs: Any) -> tuple[Tensor, Any]:
         """The head's input, [rows, tokens, width], and the model's output. The head itself is given no position."""

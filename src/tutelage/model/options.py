@@ -31,6 +31,8 @@ class ModelOptions(Options):
     """Distinct tokens in one pass; changes memory, not the result. Default: 1,024 on a CPU, else 4,096."""
     cache_tokens: int | None = None
     """Tokens that the sampler's cache may hold. Default: what fits 2 GiB, or a quarter of a CUDA device."""
+    reuse_tokens: int | None = None
+    """Tokens whose products the sampler keeps for the training pass. Default: what fits 1.25 GiB, on a CPU in float32."""
     engine: Literal["ddp", "fsdp", "zero2", "zero3"] | None = None
     """How the ranks that torchrun or accelerate started share the work. Default: accelerate's config, or ddp."""
     lockstep: bool = False
@@ -40,11 +42,13 @@ class ModelOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._at_least(0, "lora_rank", "seed")
+        self._at_least(0, "lora_rank", "reuse_tokens", "seed")
         self._positive("lora_alpha", "micro_batch_tokens", "cache_tokens")
         require(self.seed < 2**63, f"seed must be below 2**63, not {self.seed}.")
         if self.lora_rank == 0:
             self._unused("when lora_rank=0 trains all weights", "lora_alpha", "lora_targets", "quantize")
+        if self.reuse_tokens and (self.sharded or self.activation_checkpointing):
+            self._unused("with a sharded engine or activation_checkpointing", "reuse_tokens")
         if self.sharded:
             self._unused(f"with engine={self.engine}, which cannot shard quantised weights", "quantize")
         else:

@@ -17,3 +17,8 @@ def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator
         del vars(module)["forward"]
         if before is not None:
             vars(module)["forward"] = before
+
+
+def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether the module's forward is that of `kind` itself, and of no subclass or wrapper."""
+    return type(module) is kind and "forward" not in vars(module)

@@ -20,6 +20,7 @@ from tutelage.model.network import Network
 from tutelage.model.options import ModelOptions
 from tutelage.model.probe import probe
 from tutelage.model.ranks import Ranks, join, launched
+from tutelage.model.reuse import Reuse
 from tutelage.model.shards import Replica, layers_of, like, shard, whole
 
 T = TypeVar("T")
@@ -66,6 +67,7 @@ class Policy:
         self.micro_batch_tokens = settings.micro_batch_tokens or (1024 if device.type == "cpu" else 4096)
         cache_bytes = torch.cuda.get_device_properties(device).total_memory // 4 if device.type == "cuda" else 2**31
         self.cache_tokens = settings.cache_tokens or min(2**22, cache_bytes // self.network.abilities.cache_bytes)
+        self.reuse = Reuse(self.network, settings)
         self.notes = [note] if (note := self.network.abilities.note) else []
         """Sentences for the user, which whoever shows them removes."""
 
@@ -104,7 +106,7 @@ class Policy:
         return self.using({})
 
     def within_memory(self, work: Callable[[], T], *, longest: int, sampling: bool = False) -> T:
-        """Run `work` again with half the token budget for as long as the device runs out of memory.
+        """Run `work` again, without the memo and then with half the token budget, while memory runs out.
 
         `longest` is the longest sequence, below which a budget changes nothing.
         """
@@ -117,7 +119,9 @@ class Policy:
             # Outside the handler, whose traceback holds the failed attempt's tensors.
             if torch.accelerator.is_available():
                 torch.accelerator.empty_cache()
-            if sampling and self.cache_tokens > longest:
+            if self.reuse.give_up():
+                self.notes.append("Out of memory; trying again with reuse_tokens=0.")
+            elif sampling and self.cache_tokens > longest:
                 self.cache_tokens //= 2
                 self.notes.append(f"Out of memory while sampling; trying again with cache_tokens={self.cache_tokens}.")
             elif self.micro_batch_tokens > longest:

@@ -59,6 +59,19 @@ class Tree:
     def ancestors(self, node: int) -> Ints:
         return np.flatnonzero(self.ends[:node] > node)
 
+    def prefixes(self) -> list[int]:
+        """For each node, a name for the tokens up to and including it, which is the same in every tree."""
+        path, names = [0], []
+        for id_, position in zip(self.ids.tolist(), self.positions.tolist(), strict=True):
+            path[position + 1 :] = [extended(path[position], id_)]
+            names.append(path[-1])
+        return names
+
+
+def extended(prefix: int, id_: int) -> int:
+    """The name of a prefix with one more token: a hash of 64 bits."""
+    return hash((prefix, id_))
+
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
     pairs = enumerate(zip(first, second, strict=False))

@@ -3,6 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -75,7 +76,7 @@ class LocalSampler:
         network, budget = self._policy.network, self._policy.cache_tokens
         samples = [[Sample() for _ in request.seeds] for request in requests]
         on_tree = []
-        with self._without_gradient(), network.autocast(), decoding(network, network.device):
+        with self._without_gradient(), network.autocast(), decoding(network):
             head = network.head()
             for request, group in zip(requests, samples, strict=True):
                 randoms = [
@@ -91,10 +92,17 @@ class LocalSampler:
                     )
                     self._decode(plain, head, [(request.prompt, rows)])
             if on_tree:
-                width, steps = max(len(rows) for _, rows in on_tree), max(rows[0].limit for _, rows in on_tree)
-                decoder = TreeDecoder(network, [prompt for prompt, _ in on_tree], width, steps, budget)
-                self._decode(decoder, head, sorted(on_tree, key=lambda entry: entry[0]))
+                self._decode_on_tree(head, sorted(on_tree, key=lambda entry: entry[0]))
         return samples
+
+    def _decode_on_tree(self, head: Head, work: list[tuple[list[int], list[_Live]]]) -> None:
+        policy, prompts = self._policy, [prompt for prompt, _ in work]
+        width, steps = max(len(rows) for _, rows in work), max(rows[0].limit for _, rows in work)
+        memo = policy.reuse.open_memo()
+        decoder = TreeDecoder(policy.network, prompts, width, steps, policy.cache_tokens, memo)
+        most = sum(len(prompt) + len(rows) * (rows[0].limit - 1) for prompt, rows in work)
+        with memo.recording(most) if memo else nullcontext():
+            self._decode(decoder, head, work)
 
     def _without_gradient(self) -> torch.no_grad | torch.inference_mode:
         """Inference mode is quicker, but not for weights that are cast, unpacked or gathered on the way."""

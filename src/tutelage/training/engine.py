@@ -36,7 +36,8 @@ class Engine:
 
     def backward(self, objective: Objective, members: Sequence[int]) -> None:
         """Compute the gradient of the whole objective, to which this rank adds its `members`."""
-        self._ranks.each(partial(self._passes, objective, members))
+        with self._policy.reuse.in_training():
+            self._ranks.each(partial(self._passes, objective, members))
         if self._ranks.size > 1:
             # Once an update, so ranks need not agree on the number of passes, nor on which experts they used.
             for work in [dist.all_reduce(gradient, async_op=True) for gradient in self._gradients()]:

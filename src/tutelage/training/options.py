@@ -81,7 +81,7 @@ class TrainerOptions(ServingOptions, ModelOptions, OptimizerOptions, BatchOption
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.sampler:
-            self._unused("with a served sampler", "cache_tokens", "lockstep")
+            self._unused("with a served sampler", "cache_tokens", "reuse_tokens", "lockstep")
 
 
 @dataclass(kw_only=True)

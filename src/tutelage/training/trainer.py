@@ -86,13 +86,14 @@ class Trainer:
         started = time.perf_counter()
         batch = Batch([])
         wanted = self.options.prompts_per_step
-        for attempt in count():
-            first = len(batch.groups) + len(batch.replaced)
-            for group in self._groups(range(first, first + wanted)):
-                replace = any(signal.wants_replaced(group, attempt) for signal in self.signals.values())
-                (batch.replaced if replace else batch.groups).append(group)
-            if not (wanted := self.options.prompts_per_step - len(batch.groups)):
-                break
+        with self.policy.reuse.of_batch():
+            for attempt in count():
+                first = len(batch.groups) + len(batch.replaced)
+                for group in self._groups(range(first, first + wanted)):
+                    replace = any(signal.wants_replaced(group, attempt) for signal in self.signals.values())
+                    (batch.replaced if replace else batch.groups).append(group)
+                if not (wanted := self.options.prompts_per_step - len(batch.groups)):
+                    break
         self.batches_sampled += 1
         self.source.look_ahead(partial(self._jobs, range(self.options.prompts_per_step)), self.batches_sampled)
         batch.seconds = time.perf_counter() - started

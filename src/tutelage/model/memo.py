@@ -1,0 +1,133 @@
+"""What the linear layers put out while sampling, kept so that the training pass need not compute it again.
+
+The first update on a batch runs the weights that sampled it on the tokens that they sampled. So its forward pass looks
+the products up, and does the rest, such as norms and attention, as ever. The backward pass is the usual one.
+
+Nothing is taken on trust. The memo is dropped if any weight has changed, and each product that is looked up is tested
+against the layer's real input, and computed if it fails.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tutelage.model.patching import is_plain, replaced_forward
+
+TOLERANCE = 1e-4
+"""For a row of a product, relative to its length. Rounding stays well below it."""
+
+
+def memorable_layers(model: Any) -> list[nn.Linear]:
+    """Not the head, which has a path of its own, nor adapters, whose outputs cost more to keep than to compute."""
+    head = set(model.get_output_embeddings().modules())
+    layers = (module for name, module in model.named_modules() if "lora_" not in name and module not in head)
+    return [layer for layer in layers if is_plain(layer, nn.Linear)]
+
+
+class Memo:
+    """For float32 models on a CPU. It holds the first `budget` tokens that are sampled, by their prefixes."""
+
+    def __init__(self, model: nn.Module, layers: list[nn.Linear], budget: int) -> None:
+        self._model, self._layers, self._budget = model, layers, budget
+        self._checksums = _checksums(model)
+        self._outputs: dict[nn.Linear, Tensor] = {}
+        self._written = Counter[nn.Linear]()
+        self._places: dict[int, int] = {}
+        self._size = self._coming = self._kept = 0
+
+    @contextmanager
+    def recording(self, tokens: int) -> Iterator[None]:
+        """Keep the products of the passes that are announced by `expect`. At first use, make room for `tokens`."""
+        if not self._outputs:
+            self._budget = min(self._budget, tokens)
+            self._outputs = {layer: layer.weight.new_empty(self._budget, layer.out_features) for layer in self._layers}
+        with _forwards({layer: partial(self._record, layer, layer.forward) for layer in self._layers}):
+            yield
+
+    def expect(self, prefixes: Sequence[int]) -> None:
+        """The next pass has one token for each of these prefixes."""
+        self._coming, self._kept = len(prefixes), min(len(prefixes), self._budget - self._size)
+        self._places.update(zip(prefixes, range(self._size, self._size + self._kept), strict=False))
+        self._size += self._kept
+
+    def holds(self) -> bool:
+        """Whether there is anything to recall, and the weights are still those that computed it."""
+        return bool(self._places) and _checksums(self._model) == self._checksums
+
+    @contextmanager
+    def recalling(self, prefixes: Sequence[int]) -> Iterator[None]:
+        """For a pass with one token for each of these prefixes."""
+        places = torch.tensor([self._places.get(prefix, -1) for prefix in prefixes])
+        missing = (places < 0).nonzero()[:, 0]
+        # A layer that did not see each token exactly once, such as an expert, has no record to go by.
+        whole = (layer for layer in self._layers if self._written[layer] == self._size and is_plain(layer, nn.Linear))
+        layers = whole if len(missing) < len(places) else ()
+        with _forwards({layer: partial(self._recall, layer, places.clamp(min=0), missing) for layer in layers}):
+            yield
+
+    def _record(self, layer: nn.Linear, forward: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+        output = forward(inputs)
+        if self._kept and output.numel() == self._coming * layer.out_features:
+            rows = output.view(self._coming, -1)
+            self._outputs[layer][self._size - self._kept : self._size] = rows[: self._kept]
+            self._written[layer] += self._kept
+        return output
+
+    def _recall(self, layer: nn.Linear, places: Tensor, missing: Tensor, inputs: Tensor) -> Tensor:
+        if inputs.numel() == len(places) * layer.in_features:
+            with torch.no_grad():
+                rows, known = inputs.reshape(len(places), -1), self._outputs[layer].index_select(0, places)
+                if len(missing):
+                    known[missing] = nn.functional.linear(rows[missing], layer.weight, layer.bias)
+                agrees = _agrees(layer, rows, known)
+            if agrees:
+                product: Tensor = _KnownProduct.apply(inputs, layer.weight, layer.bias, [known])  # type: ignore[no-untyped-call]
+                return product.view(*inputs.shape[:-1], -1)
+        return nn.functional.linear(inputs, layer.weight, layer.bias)
+
+
+class _KnownProduct(torch.autograd.Function):
+    """`F.linear`, flattened to rows, given its value. That comes in a list, so that it does not count as an input."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, known: list[Tensor]) -> Tensor:
+        ctx.shape = inputs.shape
+        ctx.save_for_backward(inputs if weight.requires_grad else None, weight)
+        return known.pop()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (inputs, weight), (to_inputs, to_weight, to_bias, _) = ctx.saved_tensors, ctx.needs_input_grad
+        return (
+            (gradient @ weight).view(ctx.shape) if to_inputs else None,
+            gradient.T @ inputs.reshape(len(gradient), -1) if to_weight else None,
+            gradient.sum(0) if to_bias else None,
+            None,
+        )
+
+
+def _agrees(layer: nn.Linear, inputs: Tensor, outputs: Tensor) -> bool:
+    """Freivalds' test: compare both sides in a random direction, which takes no product of two matrices."""
+    direction = torch.randn(layer.out_features, generator=torch.Generator().manual_seed(0))
+    expected = inputs @ (direction @ layer.weight)
+    if layer.bias is not None:
+        expected += layer.bias @ direction
+    return bool(((outputs @ direction - expected).abs() <= TOLERANCE * outputs.norm(dim=1)).all())
+
+
+def _checksums(model: nn.Module) -> list[int]:
+    """Sums of the weights' bits, which a change in the last place of a single weight alters."""
+    return [int(weight.detach().view(torch.int32).sum(dtype=torch.int32)) for weight in model.parameters()]
+
+
+@contextmanager
+def _forwards(forwards: dict[nn.Linear, Callable[[Tensor], Tensor]]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for layer, forward in forwards.items():
+            stack.enter_context(replaced_forward(layer, forward))
+        yield

@@ -1,0 +1,64 @@
+"""When a policy keeps a memo of the sampler's products, and for how long."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from tutelage.errors import require
+from tutelage.model.memo import Memo, memorable_layers
+from tutelage.model.network import Network
+from tutelage.model.options import ModelOptions
+
+DEFAULT_BYTES = 5 * 2**28
+
+
+class Reuse:
+    """A memo lasts from the sampling of a batch to the end of the next pass with gradient."""
+
+    def __init__(self, network: Network, options: ModelOptions) -> None:
+        self._network, self._layers = network, memorable_layers(network.model)
+        plain = all(weight.is_cpu and weight.dtype == torch.float32 for weight in network.parameters())
+        fits = plain and network.dtype == torch.float32 and network.abilities.tree_limit > 0 and bool(self._layers)
+        require(
+            fits or not options.reuse_tokens,
+            "reuse_tokens needs a model with plain linear layers that runs on the token tree, in float32 on a CPU. "
+            "Leave it out.",
+        )
+        self.tokens = options.reuse_tokens or 0
+        if fits and options.reuse_tokens is None and not (options.sharded or options.activation_checkpointing):
+            self.tokens = DEFAULT_BYTES // sum(4 * layer.out_features for layer in self._layers)
+        self._memo: Memo | None = None
+        self._open = False
+
+    @contextmanager
+    def of_batch(self) -> Iterator[None]:
+        """What is sampled in here will be trained on."""
+        self._memo, self._open = None, True
+        try:
+            yield
+        finally:
+            self._open = False
+
+    def open_memo(self) -> Memo | None:
+        """The memo for the sampler to write, if any."""
+        if not (self._open and self.tokens):
+            return None
+        self._memo = self._memo or Memo(self._network.model, self._layers, self.tokens)
+        return self._memo
+
+    @contextmanager
+    def in_training(self) -> Iterator[None]:
+        """The network's passes in here use the memo up."""
+        self._network.memo, self._memo = self._memo if self._memo and self._memo.holds() else None, None
+        try:
+            yield
+        finally:
+            self._network.memo = None
+
+    def give_up(self) -> bool:
+        """Free the memo and keep no other. Returns whether there was one."""
+        held = bool(self._memo or self._network.memo)
+        self._memo = self._network.memo = None
+        self.tokens = 0 if held else self.tokens
+        return held
