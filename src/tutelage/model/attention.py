@@ -20,7 +20,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from tutelage.model.tree import Tree
 
 TREE_ATTENTION = "tutelage_tree"
-BLOCK = {"cpu": 128, "cuda": 1024}
+BLOCK = {"cpu": 64, "cuda": 1024}
 """The fewest queries in a block. Small blocks waste fewer products, large ones launch fewer kernels."""
 
 

@@ -3,8 +3,8 @@
 import ctypes
 import os
 import platform
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -12,9 +12,9 @@ import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
-from tutelage.model.patching import is_plain, replaced_forward
+from tutelage.model.patching import is_plain, replaced_forwards
 
-FEW_ROWS = 96
+FEW_ROWS = 256
 PANEL_SIZES = range(48, 15, -1)
 
 
@@ -22,14 +22,14 @@ def keep_freed_memory() -> None:
     """glibc gives large blocks back to the system, so each step would have to map gigabytes of fresh pages."""
     if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
         mallopt, trim_threshold, mmap_max = ctypes.CDLL(None).mallopt, -1, -4
-        mallopt(trim_threshold, 2**31 - 1)
+        mallopt(trim_threshold, -1)
         mallopt(mmap_max, 0)
 
 
 class Product:
     """`F.linear` with a given weight and bias.
 
-    With few rows, as in decoding, MKL is up to twice as fast on a batch of narrow panels, which are views of the weight.
+    With few rows, as in decoding and the head, MKL is up to twice as fast on a batch of narrow panels, which are views of the weight.
     """
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
@@ -47,14 +47,9 @@ class Product:
         return product if self._bias is None else product.add_(self._bias)
 
 
-@contextmanager
-def decoding(model: nn.Module) -> Iterator[None]:
+def decoding(model: nn.Module) -> AbstractContextManager[None]:
     """For passes without gradient: linear layers use `Product`, and adapters skip peft's bookkeeping."""
-    with ExitStack() as stack:
-        for module in model.modules():
-            if forward := _quick_forward(module):
-                stack.enter_context(replaced_forward(module, forward))
-        yield
+    return replaced_forwards({module: forward for module in model.modules() if (forward := _quick_forward(module))})
 
 
 def _quick_forward(module: Any) -> Callable[[Tensor], Tensor] | None:

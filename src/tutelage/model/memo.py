@@ -9,14 +9,15 @@ against the layer's real input, and computed if it fails.
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tutelage.model.patching import is_plain, replaced_forward
+from tutelage.model.cpu import Product
+from tutelage.model.patching import is_plain, replaced_forwards
 
 TOLERANCE = 1e-4
 """For a row of a product, relative to its length. Rounding stays well below it."""
@@ -46,7 +47,7 @@ class Memo:
         if not self._outputs:
             self._budget = min(self._budget, tokens)
             self._outputs = {layer: layer.weight.new_empty(self._budget, layer.out_features) for layer in self._layers}
-        with _forwards({layer: partial(self._record, layer, layer.forward) for layer in self._layers}):
+        with replaced_forwards({layer: partial(self._record, layer, layer.forward) for layer in self._layers}):
             yield
 
     def expect(self, prefixes: Sequence[int]) -> None:
@@ -55,19 +56,23 @@ class Memo:
         self._places.update(zip(prefixes, range(self._size, self._size + self._kept), strict=False))
         self._size += self._kept
 
-    def holds(self) -> bool:
-        """Whether there is anything to recall, and the weights are still those that computed it."""
-        return bool(self._places) and _checksums(self._model) == self._checksums
+    def close(self) -> bool:
+        """End the recording. Returns whether there is anything to recall, from the weights as they are now."""
+        # A layer that did not see each token exactly once, such as an expert, has no record to go by.
+        self._outputs = {layer: rows for layer, rows in self._outputs.items() if self._written[layer] == self._size}
+        return bool(self._places and self._outputs) and _checksums(self._model) == self._checksums
 
     @contextmanager
     def recalling(self, prefixes: Sequence[int]) -> Iterator[None]:
-        """For a pass with one token for each of these prefixes."""
-        places = torch.tensor([self._places.get(prefix, -1) for prefix in prefixes])
-        missing = (places < 0).nonzero()[:, 0]
-        # A layer that did not see each token exactly once, such as an expert, has no record to go by.
-        whole = (layer for layer in self._layers if self._written[layer] == self._size and is_plain(layer, nn.Linear))
-        layers = whole if len(missing) < len(places) else ()
-        with _forwards({layer: partial(self._recall, layer, places.clamp(min=0), missing) for layer in layers}):
+        """For a pass with one token for each of these prefixes. It takes them out, to make room for its activations."""
+        places, forwards = torch.tensor([self._places.pop(prefix, -1) for prefix in prefixes]), {}
+        if places.max() >= 0:
+            others = torch.tensor(list(self._places.values()), dtype=torch.long)
+            self._places = {prefix: place for place, prefix in enumerate(self._places)}
+            outputs, self._outputs = self._outputs, {}
+            recall = partial(self._recall, outputs, places.clamp(min=0), (places < 0).nonzero()[:, 0], others)
+            forwards = {layer: partial(recall, layer) for layer in outputs if is_plain(layer, nn.Linear)}
+        with replaced_forwards(forwards):
             yield
 
     def _record(self, layer: nn.Linear, forward: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
@@ -78,12 +83,21 @@ class Memo:
             self._written[layer] += self._kept
         return output
 
-    def _recall(self, layer: nn.Linear, places: Tensor, missing: Tensor, inputs: Tensor) -> Tensor:
-        if inputs.numel() == len(places) * layer.in_features:
+    def _recall(
+        self,
+        outputs: dict[nn.Linear, Tensor],
+        places: Tensor,
+        missing: Tensor,
+        others: Tensor,
+        layer: nn.Linear,
+        inputs: Tensor,
+    ) -> Tensor:
+        if layer in outputs and inputs.numel() == len(places) * layer.in_features:
             with torch.no_grad():
-                rows, known = inputs.reshape(len(places), -1), self._outputs[layer].index_select(0, places)
+                rows, known = inputs.reshape(len(places), -1), outputs[layer].index_select(0, places)
+                self._outputs[layer] = outputs.pop(layer).index_select(0, others)
                 if len(missing):
-                    known[missing] = nn.functional.linear(rows[missing], layer.weight, layer.bias)
+                    known[missing] = Product(layer.weight, layer.bias)(rows[missing])
                 agrees = _agrees(layer, rows, known)
             if agrees:
                 product: Tensor = _KnownProduct.apply(inputs, layer.weight, layer.bias, [known])  # type: ignore[no-untyped-call]
@@ -113,21 +127,18 @@ class _KnownProduct(torch.autograd.Function):
 
 def _agrees(layer: nn.Linear, inputs: Tensor, outputs: Tensor) -> bool:
     """Freivalds' test: compare both sides in a random direction, which takes no product of two matrices."""
-    direction = torch.randn(layer.out_features, generator=torch.Generator().manual_seed(0))
-    expected = inputs @ (direction @ layer.weight)
+    direction = _direction(layer.out_features)
+    expected = inputs @ (layer.weight.T @ direction)
     if layer.bias is not None:
         expected += layer.bias @ direction
     return bool(((outputs @ direction - expected).abs() <= TOLERANCE * outputs.norm(dim=1)).all())
 
 
+@cache
+def _direction(size: int) -> Tensor:
+    return torch.randn(size, generator=torch.Generator().manual_seed(0))
+
+
 def _checksums(model: nn.Module) -> list[int]:
     """Sums of the weights' bits, which a change in the last place of a single weight alters."""
     return [int(weight.detach().view(torch.int32).sum(dtype=torch.int32)) for weight in model.parameters()]
-
-
-@contextmanager
-def _forwards(forwards: dict[nn.Linear, Callable[[Tensor], Tensor]]) -> Iterator[None]:
-    with ExitStack() as stack:
-        for layer, forward in forwards.items():
-            stack.enter_context(replaced_forward(layer, forward))
-        yield

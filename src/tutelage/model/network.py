@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ from transformers import GradientCheckpointingLayer
 from tutelage.model.attention import TREE_ATTENTION, Layout, TreeLayout, laid_out
 from tutelage.model.head import Head, Squash, Vocabulary
 from tutelage.model.memo import Memo
-from tutelage.model.patching import replaced_forward
+from tutelage.model.patching import replaced_forwards
 from tutelage.model.tree import Trace, Tree, pack
 
 
@@ -117,13 +117,10 @@ class Network(nn.Module):
     def _shares(self, trace: Trace) -> bool:
         return len(trace) < self.abilities.tree_limit
 
-    @contextmanager
-    def _checkpointing(self) -> Iterator[None]:
+    def _checkpointing(self) -> AbstractContextManager[None]:
         """transformers checkpoints only in training mode, which would also switch dropout on."""
-        with ExitStack() as stack:
-            for layer in self.checkpointed if torch.is_grad_enabled() else ():
-                stack.enter_context(replaced_forward(layer, partial(self._checkpoint, layer.forward)))
-            yield
+        layers = self.checkpointed if torch.is_grad_enabled() else []
+        return replaced_forwards({layer: partial(self._checkpoint, layer.forward) for layer in layers})
 
     def _checkpoint(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         implementation = self.config._attn_implementation

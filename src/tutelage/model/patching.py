@@ -1,6 +1,6 @@
-"""Changing what a module does, for a while."""
+"""Changing what modules do, for a while."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,15 +8,18 @@ from torch import nn
 
 
 @contextmanager
-def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    before = vars(module).get("forward")
-    vars(module)["forward"] = forward
+def replaced_forwards(forwards: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
+    """`forwards` has the new forward of each module."""
+    before = {module: vars(module).get("forward") for module in forwards}
     try:
+        for module, forward in forwards.items():
+            vars(module)["forward"] = forward
         yield
     finally:
-        del vars(module)["forward"]
-        if before is not None:
-            vars(module)["forward"] = before
+        for module, own in before.items():
+            vars(module).pop("forward", None)
+            if own is not None:
+                vars(module)["forward"] = own
 
 
 def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:

@@ -50,7 +50,7 @@ class Reuse:
     @contextmanager
     def in_training(self) -> Iterator[None]:
         """The network's passes in here use the memo up."""
-        self._network.memo, self._memo = self._memo if self._memo and self._memo.holds() else None, None
+        self._network.memo, self._memo = self._memo if self._memo and self._memo.close() else None, None
         try:
             yield
         finally:
