@@ -1,6 +1,6 @@
 """Tutelage's side of the benchmark."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from transformers import AutoTokenizer
 
@@ -9,7 +9,7 @@ from tutelage import GRPO, OPD, SDPO, Task, Trainer, demo
 from tutelage.model.tree import Trace, Tree
 
 
-def steps(workload: Workload, count: int) -> list[dict]:
+def steps(workload: Workload, count: int, pause: Callable = lambda: None) -> list[dict]:
     student, teacher = workload.models
     rows = [{"prompt": p} for p in prompts(workload, AutoTokenizer.from_pretrained(student), count * workload.prompts)]
     signal = {"grpo": GRPO(), "opd": OPD(teacher), "sdpo": SDPO(template=HINT, sibling_template=SIBLING)}
@@ -31,6 +31,7 @@ def steps(workload: Workload, count: int) -> list[dict]:
         split = {name: metrics[f"{name}_seconds"] for name in ("sampling", "teacher")}
         figures = {"seconds": metrics["seconds"], "tokens": metrics["sampled_tokens"], "flops": _flops(trainer, batch)}
         results.append(split | figures)
+        pause()
     return results
 
 
@@ -42,7 +43,7 @@ def learning(seed: int) -> Iterator[tuple[float, object]]:
 
 
 def _flops(trainer: Trainer, batch) -> int:
-    """The products with weights that the step needs: for each distinct token, four passes and one of the teacher."""
+    """The products with weights that the step needs: for each distinct token, three passes and one of the teacher."""
 
     def forward(model, traces) -> int:
         head = model.get_output_embeddings().weight.numel()
@@ -50,7 +51,7 @@ def _flops(trainer: Trainer, batch) -> int:
         return 2 * (body * len(Tree.of([t.inputs for t in traces])) + head * sum(len(t.completion) for t in traces))
 
     student, traces = trainer.policy.model, [rollout.trace for rollout in batch.rollouts]
-    total = 4 * forward(student, traces)
+    total = 3 * forward(student, traces)
     if "sdpo" in trainer.signals:
         total += forward(student, [Trace(r.annotations["hint_prompt_ids"], r.completion_ids) for r in batch.rollouts])
     if "opd" in trainer.signals:

@@ -46,10 +46,10 @@ class Clock(TrainerCallback):
         self._figures, self._started = Counter(), _now()
 
 
-def steps(workload: Workload, count: int) -> list[dict]:
+def steps(workload: Workload, count: int, pause: Callable = lambda: None) -> list[dict]:
     student, teacher = workload.models
     model, results = _load(student, workload.gpu), []
-    tokenizer, clock = AutoTokenizer.from_pretrained(student), Clock(results.append)
+    tokenizer, clock = AutoTokenizer.from_pretrained(student), Clock(lambda step: results.append(step) or pause())
     rows = [{"prompt": prompt} for prompt in prompts(workload, tokenizer, count * workload.prompts)]
     served = workload.gpu and importlib.util.find_spec("vllm") is not None
     options = _options(workload, count) | {"use_vllm": served, "learning_rate": 1e-6}

@@ -1,13 +1,15 @@
-"""Tutelage against TRL, in turn, each in a process of its own. Run nothing else meanwhile."""
+"""Tutelage against TRL, a step of each in turn, in processes of their own. Run nothing else meanwhile."""
 
 import importlib
 import time
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from statistics import median
 
 import tyro
 
-from benchmarks.measure import header, isolated, row
+from benchmarks.measure import header, in_turns, isolated, row
 from benchmarks.workloads import WORKLOADS, Workload
 
 TARGET = 0.8
@@ -35,7 +37,8 @@ def main(
     for name in (name for name in only if name != "demo"):
         workload = WORKLOADS[name].on_gpu() if gpu else WORKLOADS[name]
         workload = replace(workload, trl_micro_batch=trl_micro_batch or workload.trl_micro_batch)
-        sides = {side: isolated(timed_steps, side, workload, steps) for side in trainers}
+        works = [partial(timed_steps, side, workload, steps) for side in trainers]
+        sides = dict(zip(trainers, in_turns(works, alternate=not gpu), strict=True))  # A GPU may not hold both.
         flops = sides.get("Tutelage", [{}])[0].get("flops", 0)
         for side, (figures, peak) in sides.items():
             seconds = figures["seconds"]
@@ -48,9 +51,8 @@ def main(
         header(
             f"Demo, to {TARGET:.0%} sampled", "Steps, by seed", "Seconds, by seed", "Seconds a step", "Peak GB", "Speed"
         )
-        totals = []
-        for side in trainers:
-            runs, peak = isolated(times_to_target, side, trl_micro_batch or 16)
+        totals, works = [], [partial(times_to_target, side, trl_micro_batch or 16) for side in trainers]
+        for side, (runs, peak) in zip(trainers, in_turns(works), strict=True):
             totals.append(sum(map(sum, runs)))
             counts, times = ", ".join(str(len(run)) for run in runs), ", ".join(f"{sum(run):.1f}" for run in runs)
             row(
@@ -65,15 +67,16 @@ def main(
             )
 
 
-def timed_steps(side: str, workload: Workload, count: int) -> dict:
+def timed_steps(side: str, workload: Workload, count: int, pause: Callable) -> dict:
     module = importlib.import_module("benchmarks.peer" if side == "TRL" else "benchmarks.ours")
-    steps = module.steps(workload, count + 1)[1:]
+    steps = module.steps(workload, count + 1, pause)[1:]
     for step in steps:
         step["training"] = step["seconds"] - step["sampling"] - step["teacher"]
+    print(f"{side}'s steps took", ", ".join(f"{step['seconds']:.1f}" for step in steps))
     return {name: median(step[name] for step in steps) for name in steps[0]}
 
 
-def times_to_target(side: str, micro_batch: int) -> list[list[float]]:
+def times_to_target(side: str, micro_batch: int, pause: Callable) -> list[list[float]]:
     """For three seeds, the seconds of each step until the held-out accuracy is reached. Evaluating is not timed."""
     import tutelage
     from tutelage import demo
@@ -83,6 +86,7 @@ def times_to_target(side: str, micro_batch: int) -> list[list[float]]:
     def reached(seconds: float, model) -> bool:
         runs[-1].append(seconds)
         print(f"{side} step {len(runs[-1])}: {seconds:.1f} s, accuracy {(value := accuracy(model)):.2f}")
+        pause()
         return value >= TARGET
 
     def accuracy(model) -> float:

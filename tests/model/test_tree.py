@@ -70,3 +70,23 @@ def test_attention_costs_about_what_the_paths_cost(prompt, branches, length):
     products = sum(q * k for q, k in zip(layout._query_counts, layout._key_counts, strict=True))
     assert products <= 2 * tree.positions.sum() + 2 * attention.BLOCK["cpu"] * len(tree)
     assert sum(layout._key_counts) <= 3 * len(tree) + tree.positions.max()
+
+
+def test_trees_are_evened_out_unless_that_splits_a_long_prompt():
+    def sizes(prompt, groups, budget):
+        traces = [Trace([g] * prompt, [s] * 11) for g in range(groups) for s in range(4)]
+        return [len(Tree.of([traces[index].inputs for index in tree])) for tree in pack(traces, budget)]
+
+    assert sizes(1, 6, 210) == [123, 123]
+    assert sizes(100, 3, 280) == [280, 140]
+
+
+def test_a_prefix_has_one_name_in_every_tree_and_no_other_has_it():
+    generator, names = random.Random(0), {}
+    for _ in range(20):
+        sequences = [generator.choices(range(3), k=generator.randint(1, 6)) for _ in range(8)]
+        tree = Tree.of(sequences)
+        for sequence, path in zip(sequences, tree.paths, strict=True):
+            for length, node in enumerate(path, 1):
+                assert names.setdefault(tuple(sequence[:length]), tree.prefixes()[node]) == tree.prefixes()[node]
+    assert len(set(names.values())) == len(names)

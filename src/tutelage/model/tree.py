@@ -1,5 +1,6 @@
 """The token tree: sequences merged wherever they begin alike."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -81,8 +82,19 @@ def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
 def pack(traces: Sequence[Trace], budget: int) -> list[list[int]]:
     """Deal the indices of `traces` into trees of at most `budget` nodes.
 
-    Traces with one prompt stay together unless they alone exceed the budget. A single trace is never split.
+    Traces with one prompt stay together unless they alone exceed the budget. A single trace is never split. The largest
+    tree sets the peak of memory, so trees are evened out where that takes no more of them, and hardly more nodes.
     """
+    trees, nodes = _fill(traces, budget)
+    if len(trees) > 1 and (even := math.ceil(1.2 * nodes / len(trees))) < budget:
+        evened, evened_nodes = _fill(traces, even)
+        if len(evened) == len(trees) and evened_nodes <= 1.02 * nodes:
+            return evened
+    return trees
+
+
+def _fill(traces: Sequence[Trace], budget: int) -> tuple[list[list[int]], int]:
+    """Fill one tree after the other. Also returns how many nodes they have in all."""
     inputs = [trace.inputs for trace in traces]
     order = sorted(range(len(traces)), key=lambda index: (traces[index].prompt, traces[index].completion))
 
@@ -91,13 +103,13 @@ def pack(traces: Sequence[Trace], budget: int) -> list[list[int]]:
         return sum(len(inputs[i]) - shared_length(last, inputs[i]) for i, last in zip(added, before, strict=False))
 
     trees: list[list[int]] = []
-    size = 0
+    sizes: list[int] = []
     for _, members in groupby(order, key=lambda index: traces[index].prompt):
         group = list(members)
         for unit in [group] if growth([], group) <= budget else [[index] for index in group]:
-            if not trees or size + growth(trees[-1], unit) > budget:
+            if not trees or sizes[-1] + growth(trees[-1], unit) > budget:
                 trees.append([])
-                size = 0
-            size += growth(trees[-1], unit)
+                sizes.append(0)
+            sizes[-1] += growth(trees[-1], unit)
             trees[-1] += unit
-    return trees
+    return trees, sum(sizes)
