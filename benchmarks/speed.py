@@ -45,7 +45,15 @@ def main(
             times = (f"{figures[part]:.1f}" for part in ("seconds", "sampling", "teacher", "training"))
             speed = sides[trainers[0]][0]["seconds"] / seconds
             row(
-                [name, side, *times, figures["tokens"], f"{peak:.1f}", f"{flops / seconds / rate:.0%}", f"{speed:.2f}x"]
+                [
+                    name,
+                    side,
+                    *times,
+                    int(figures["tokens"]),
+                    f"{peak:.1f}",
+                    f"{flops / seconds / rate:.0%}",
+                    f"{speed:.2f}x",
+                ]
             )
     if "demo" in only and not gpu:
         header(
@@ -67,7 +75,7 @@ def main(
             )
 
 
-def timed_steps(side: str, workload: Workload, count: int, pause: Callable) -> dict:
+def timed_steps(side: str, workload: Workload, count: int, pause: Callable = lambda: None) -> dict:
     module = importlib.import_module("benchmarks.peer" if side == "TRL" else "benchmarks.ours")
     steps = module.steps(workload, count + 1, pause)[1:]
     for step in steps:

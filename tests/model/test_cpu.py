@@ -2,24 +2,26 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from torch import nn
+from torch.nn.utils import prune
 
 from tests import tiny
 from tutelage.model import cpu
 
 
-@pytest.mark.parametrize("shape", [(), (1, 0), (1,), (1, 2), (3, 5), (1, 1, 3), (cpu.FEW_ROWS,), (cpu.FEW_ROWS + 1,)])
-@pytest.mark.parametrize("outputs", [4, 48, 96, 34, 53])
-@pytest.mark.parametrize("bias", [False, True])
-def test_a_product_with_few_rows_is_the_plain_one(shape, outputs, bias):
-    torch.manual_seed(0)
-    layer, inputs = nn.Linear(7, outputs, bias), torch.randn(*shape, 7, requires_grad=True)
-    with cpu.decoding(layer):
-        fast = layer(inputs)
-    assert fast.is_contiguous() and "forward" not in vars(layer)
-    sides = [
-        (out, *torch.autograd.grad(out.square().sum(), [inputs, *layer.parameters()])) for out in (fast, layer(inputs))
-    ]
-    torch.testing.assert_close(*sides)
+@pytest.mark.parametrize("patched", [cpu.decoding, cpu.quick_products])
+@pytest.mark.parametrize("part", ["weight", "bias"])
+def test_what_a_hook_computes_for_each_call_is_not_stale(patched, part):
+    layer, inputs = prune.l1_unstructured(nn.Linear(8, 16), part, 0.5), torch.ones(2, 8)
+    with torch.no_grad():
+        getattr(layer, f"{part}_orig").add_(1)
+        with patched(layer):
+            fast = layer(inputs)
+        torch.testing.assert_close(fast, layer(inputs))
+
+
+def prune_and_train_an_adapter(model):
+    layer = prune.l1_unstructured(model.get_decoder().layers[0].self_attn.v_proj.lora_A["default"], "weight", 0.5)
+    layer.weight_orig.data += 1
 
 
 def second_adapter(model):
@@ -38,6 +40,8 @@ def second_adapter(model):
         ({}, lambda model: model.base_model.disable_adapter_layers()),
         ({}, lambda model: second_adapter(model).set_adapter("second")),
         ({}, lambda model: second_adapter(model).set_adapter(["default", "second"])),
+        ({}, lambda model: model.base_model.set_adapter([])),
+        ({}, prune_and_train_an_adapter),
     ],
 )
 def test_decoding_through_an_adapter_gives_what_peft_gives(config, change):

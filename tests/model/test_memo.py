@@ -1,5 +1,7 @@
 """The training pass takes its products from the sampler, and only ever the right ones."""
 
+import weakref
+
 import pytest
 import torch
 from torch import nn
@@ -41,9 +43,10 @@ def test_tokens_beyond_the_budget_are_computed(reuse_tokens, cache_tokens, verdi
     assert verdicts and all(verdicts)
 
 
-def test_the_forward_products_of_the_layers_are_spared():
+@pytest.mark.parametrize("micro_batch_tokens", [None, 40])
+def test_the_forward_products_of_the_layers_are_spared(micro_batch_tokens):
     def flops(**options):
-        trainer = tiny.trainer(GRPO(), **options)
+        trainer = tiny.trainer(GRPO(), micro_batch_tokens=micro_batch_tokens, **options)
         batch = trainer.sample()
         for index, rollout in enumerate(batch.rollouts):
             rollout.reward = float(index % 2)
@@ -54,6 +57,28 @@ def test_the_forward_products_of_the_layers_are_spared():
     weights = sum(weight.numel() for weight in tiny.model().model.layers.parameters() if weight.ndim == 2)
     (without, tokens), (recalling, _) = flops(reuse_tokens=0), flops()
     assert without - recalling == pytest.approx(2 * weights * tokens, rel=0.02)
+
+
+def test_the_memo_grows_for_groups_that_replace_others(verdicts):
+    class Choosy(GRPO):
+        def wants_replaced(self, group, attempt):
+            return attempt == 0 and group[0].group > 0
+
+    trainer = tiny.trainer(Choosy())
+    batch = trainer.sample()
+    known = trainer.policy.reuse._memo._places
+    assert batch.replaced and set(Tree.of([r.trace.inputs for r in batch.rollouts]).prefixes()) <= set(known)
+    assert_right(trainer, batch)
+    assert verdicts and all(verdicts)
+
+
+def test_a_step_with_nothing_to_learn_frees_the_memo():
+    trainer = tiny.trainer(GRPO())
+    batch = trainer.sample()
+    kept = weakref.ref(trainer.policy.reuse._memo)
+    for rollout in batch.rollouts:
+        rollout.reward = 1.0
+    assert trainer.update(batch)["trained_tokens"] == 0 and kept() is None
 
 
 @pytest.mark.parametrize("name", ["embed_tokens", "layers.0.input_layernorm", "layers.1.mlp.up_proj"])

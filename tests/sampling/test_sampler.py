@@ -67,7 +67,9 @@ def test_shared_tokens_are_computed_once_and_finished_samples_leave(micro_batch_
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "deepseek_v3"])
 @pytest.mark.parametrize("cache_tokens", [60, 9999])
-def test_samples_that_are_alike_for_a_while_part_with_the_right_keys(architecture, cache_tokens):
+@pytest.mark.parametrize("merging", [{"cpu"}, set()], ids=["as on a CPU", "as on a GPU"])
+def test_samples_that_are_alike_for_a_while_part_with_the_right_keys(architecture, cache_tokens, merging, monkeypatch):
+    monkeypatch.setattr("tutelage.model.cache.MERGING", merging)
     student, options = policy(architecture, cache_tokens=cache_tokens), SamplingOptions(temperature=0.15)
     prompts = [[20, 21, 22], [20, 21, 22], [20, 30]]
     requests = [Request(prompt, [(slot, index) for index in range(6)], 10) for slot, prompt in enumerate(prompts)]

@@ -21,6 +21,8 @@ from tutelage.model.tree import Tree, extended, shared_length
 
 FEW_COPIES = 128
 """Up to this many copies of shared tokens on the prompts' shelf cost less than reading another shelf does."""
+MERGING = {"cpu"}
+"""Devices that compute alike samples as one. That takes a look at each token, which would stall a GPU."""
 
 
 class _Shelf:
@@ -162,8 +164,8 @@ class TreeDecoder:
         return step.spread(hidden)
 
     def _leaders(self, ids: Tensor) -> list[int]:
-        """For each row, the first that has the same tokens, `ids` included. A GPU would stall if they were looked at."""
-        if not ids.is_cpu:
+        """For each row, the first that has the same tokens, `ids` included."""
+        if self._device.type not in MERGING:
             return list(range(len(self._rows)))
         for row, id_ in zip(self._rows, ids.tolist(), strict=True):
             row.prefix = extended(row.prefix, id_)

@@ -16,8 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tutelage.model.cpu import Product
 from tutelage.model.patching import is_plain, replaced_forwards
+from tutelage.model.products import Product, linear
 
 TOLERANCE = 1e-4
 """For a row of a product, relative to its length. Rounding stays well below it."""
@@ -39,20 +39,24 @@ class Memo:
         self._outputs: dict[nn.Linear, Tensor] = {}
         self._written = Counter[nn.Linear]()
         self._places: dict[int, int] = {}
-        self._size = self._coming = self._kept = 0
+        self._room = self._size = self._coming = self._kept = 0
 
     @contextmanager
     def recording(self, tokens: int) -> Iterator[None]:
-        """Keep the products of the passes that are announced by `expect`. At first use, make room for `tokens`."""
-        if not self._outputs:
-            self._budget = min(self._budget, tokens)
-            self._outputs = {layer: layer.weight.new_empty(self._budget, layer.out_features) for layer in self._layers}
+        """Keep the products of the passes that are announced by `expect`, which have at most this many tokens."""
+        if (room := min(self._budget, self._size + tokens)) > self._room:
+            for layer in self._layers:
+                rows = layer.weight.new_empty(room, layer.out_features)
+                if self._size:
+                    rows[: self._size] = self._outputs[layer][: self._size]
+                self._outputs[layer] = rows
+            self._room = room
         with replaced_forwards({layer: partial(self._record, layer, layer.forward) for layer in self._layers}):
             yield
 
     def expect(self, prefixes: Sequence[int]) -> None:
         """The next pass has one token for each of these prefixes."""
-        self._coming, self._kept = len(prefixes), min(len(prefixes), self._budget - self._size)
+        self._coming, self._kept = len(prefixes), min(len(prefixes), self._room - self._size)
         self._places.update(zip(prefixes, range(self._size, self._size + self._kept), strict=False))
         self._size += self._kept
 
@@ -100,29 +104,8 @@ class Memo:
                     known[missing] = Product(layer.weight, layer.bias)(rows[missing])
                 agrees = _agrees(layer, rows, known)
             if agrees:
-                product: Tensor = _KnownProduct.apply(inputs, layer.weight, layer.bias, [known])  # type: ignore[no-untyped-call]
-                return product.view(*inputs.shape[:-1], -1)
-        return nn.functional.linear(inputs, layer.weight, layer.bias)
-
-
-class _KnownProduct(torch.autograd.Function):
-    """`F.linear`, flattened to rows, given its value. That comes in a list, so that it does not count as an input."""
-
-    @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, known: list[Tensor]) -> Tensor:
-        ctx.shape = inputs.shape
-        ctx.save_for_backward(inputs if weight.requires_grad else None, weight)
-        return known.pop()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (inputs, weight), (to_inputs, to_weight, to_bias, _) = ctx.saved_tensors, ctx.needs_input_grad
-        return (
-            (gradient @ weight).view(ctx.shape) if to_inputs else None,
-            gradient.T @ inputs.reshape(len(gradient), -1) if to_weight else None,
-            gradient.sum(0) if to_bias else None,
-            None,
-        )
+                return linear(layer, inputs, known)
+        return linear(layer, inputs)
 
 
 def _agrees(layer: nn.Linear, inputs: Tensor, outputs: Tensor) -> bool:

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import GradientCheckpointingLayer
 
 from tutelage.model.attention import TREE_ATTENTION, Layout, TreeLayout, laid_out
+from tutelage.model.cpu import quick_products
 from tutelage.model.head import Head, Squash, Vocabulary
 from tutelage.model.memo import Memo
 from tutelage.model.patching import replaced_forwards
@@ -70,12 +71,13 @@ class Network(nn.Module):
         """
         tree = Tree.of([trace.inputs for trace in traces])
         ids, positions = (torch.from_numpy(array).to(self.device) for array in (tree.ids, tree.positions))
-        with self.autocast(), self._checkpointing():
-            if len(traces) == 1 and not self._shares(traces[0]):
+        alone = len(traces) == 1 and not self._shares(traces[0])
+        recalling = self.memo.recalling(tree.prefixes()) if self.memo and not alone else nullcontext()
+        with self.autocast(), recalling, self._layers():
+            if alone:
                 hidden = self.run(input_ids=ids[None], use_cache=False)[0][0]
             else:
-                with self.memo.recalling(tree.prefixes()) if self.memo else nullcontext():
-                    hidden = self.run_layout(TreeLayout(tree, self.device), ids, positions)
+                hidden = self.run_layout(TreeLayout(tree, self.device), ids, positions)
         scored = np.concatenate([path[len(trace.prompt) - 1 :] for path, trace in zip(tree.paths, traces, strict=True)])
         return then(self.head(), hidden.index_select(0, torch.from_numpy(scored).to(hidden.device)))
 
@@ -117,10 +119,12 @@ class Network(nn.Module):
     def _shares(self, trace: Trace) -> bool:
         return len(trace) < self.abilities.tree_limit
 
-    def _checkpointing(self) -> AbstractContextManager[None]:
-        """transformers checkpoints only in training mode, which would also switch dropout on."""
-        layers = self.checkpointed if torch.is_grad_enabled() else []
-        return replaced_forwards({layer: partial(self._checkpoint, layer.forward) for layer in layers})
+    def _layers(self) -> AbstractContextManager[None]:
+        """A checkpointed layer runs again after the pass, and must take the same route both times."""
+        if not (self.checkpointed and torch.is_grad_enabled()):
+            return quick_products(self.model)
+        # transformers checkpoints only in training mode, which would also switch dropout on.
+        return replaced_forwards({layer: partial(self._checkpoint, layer.forward) for layer in self.checkpointed})
 
     def _checkpoint(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         implementation = self.config._attn_implementation

@@ -28,11 +28,11 @@ class ModelOptions(Options):
     activation_checkpointing: bool = False
     """Recompute each layer in the backward pass, to save memory."""
     micro_batch_tokens: int | None = None
-    """Distinct tokens in one pass; changes memory, not the result. Default: 1,024 on a CPU, else 4,096."""
+    """Distinct tokens in one pass; changes memory, not the result. Default: 640 on a CPU, else 4,096."""
     cache_tokens: int | None = None
     """Tokens that the sampler's cache may hold. Default: what fits 2 GiB, or a quarter of a CUDA device."""
     reuse_tokens: int | None = None
-    """Tokens whose products the sampler keeps for the training pass. Default: what fits 1 GiB, on a CPU in float32."""
+    """Tokens whose products the sampler keeps for the training pass. Default: 1 GiB of them for one CPU rank."""
     engine: Literal["ddp", "fsdp", "zero2", "zero3"] | None = None
     """How the ranks that torchrun or accelerate started share the work. Default: accelerate's config, or ddp."""
     lockstep: bool = False

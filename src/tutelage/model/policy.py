@@ -64,10 +64,10 @@ class Policy:
         self._replica = Replica(self.network, self.ranks, device) if settings.sharded else None
         self.version = 0
         """Counts the optimiser's updates."""
-        self.micro_batch_tokens = settings.micro_batch_tokens or (1024 if device.type == "cpu" else 4096)
+        self.micro_batch_tokens = settings.micro_batch_tokens or (640 if device.type == "cpu" else 4096)
         cache_bytes = torch.cuda.get_device_properties(device).total_memory // 4 if device.type == "cuda" else 2**31
         self.cache_tokens = settings.cache_tokens or min(2**22, cache_bytes // self.network.abilities.cache_bytes)
-        self.reuse = Reuse(self.network, settings)
+        self.reuse = Reuse(self.network, settings, self.ranks.size)
         self.notes = [note] if (note := self.network.abilities.note) else []
         """Sentences for the user, which whoever shows them removes."""
 

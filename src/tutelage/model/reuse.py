@@ -14,9 +14,9 @@ DEFAULT_BYTES = 2**30
 
 
 class Reuse:
-    """A memo lasts from the sampling of a batch to the end of the next pass with gradient."""
+    """A memo lasts from the sampling of a batch to the end of the next pass with gradient, or of the step."""
 
-    def __init__(self, network: Network, options: ModelOptions) -> None:
+    def __init__(self, network: Network, options: ModelOptions, ranks: int) -> None:
         self._network, self._layers = network, memorable_layers(network.model)
         plain = all(weight.is_cpu and weight.dtype == torch.float32 for weight in network.parameters())
         fits = plain and network.dtype == torch.float32 and network.abilities.tree_limit > 0 and bool(self._layers)
@@ -26,7 +26,9 @@ class Reuse:
             "Leave it out.",
         )
         self.tokens = options.reuse_tokens or 0
-        if fits and options.reuse_tokens is None and not (options.sharded or options.activation_checkpointing):
+        # A rank mostly trains on what another has sampled.
+        pays = fits and ranks == 1 and not (options.sharded or options.activation_checkpointing)
+        if pays and options.reuse_tokens is None:
             self.tokens = DEFAULT_BYTES // sum(4 * layer.out_features for layer in self._layers)
         self._memo: Memo | None = None
         self._open = False
@@ -59,6 +61,9 @@ class Reuse:
     def give_up(self) -> bool:
         """Free the memo and keep no other. Returns whether there was one."""
         held = bool(self._memo or self._network.memo)
-        self._memo = self._network.memo = None
+        self.free()
         self.tokens = 0 if held else self.tokens
         return held
+
+    def free(self) -> None:
+        self._memo = self._network.memo = None

@@ -70,7 +70,7 @@ class Tree:
 
 
 def extended(prefix: int, id_: int) -> int:
-    """The name of a prefix with one more token: a hash of 64 bits."""
+    """The name of a prefix with one more token, which is a hash."""
     return hash((prefix, id_))
 
 

@@ -81,7 +81,9 @@ class TrainerOptions(ServingOptions, ModelOptions, OptimizerOptions, BatchOption
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.sampler:
-            self._unused("with a served sampler", "cache_tokens", "reuse_tokens", "lockstep")
+            self._unused("with a served sampler", "cache_tokens", "lockstep")
+        if self.sampler and self.reuse_tokens:
+            self._unused("with a served sampler", "reuse_tokens")
 
 
 @dataclass(kw_only=True)

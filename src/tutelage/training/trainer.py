@@ -104,6 +104,7 @@ class Trainer:
         started, version = time.perf_counter(), self.policy.version
         lr = self.engine.lr * self.options.rate_factor(self.steps_done + 1)
         updates = [self._learn(self.annotate(batch, groups), lr) for groups in self._shares(batch)]
+        self.policy.reuse.free()
         if self.policy.version > version:
             for signal in self.signals.values():
                 signal.finish_batch()
@@ -124,7 +125,8 @@ class Trainer:
         return self.run(self.annotate(batch, batch.groups))
 
     def close(self) -> None:
-        """Let go of a served sampler."""
+        """Let go of a served sampler, and of what the built-in one kept for the training pass."""
+        self.policy.reuse.free()
         self.source.close()
 
     @property

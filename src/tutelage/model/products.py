@@ -1,0 +1,109 @@
+"""Products with a layer's weight, each by the quickest route on a CPU. Anything else takes PyTorch's usual one."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import conv2d, conv_transpose2d
+
+_CPU = torch.cpu.get_capabilities()
+CONVOLVE = bool(torch.backends.mkldnn.is_available() and _CPU.get("avx512_f") and "AMD" in _CPU.get("cpu_name", ""))
+"""MKL leaves AMD's AVX-512 unused. oneDNN uses it, and PyTorch hands it any product that is written as a convolution."""
+NARROW = 128
+"""With fewer rows or columns in the weight, a convolution does not repay its overhead."""
+SOME_ROWS, MANY_ROWS, PANEL_ROWS = 12, 128, 256
+PANEL_SIZES = range(48, 15, -1)
+
+
+def suits(weight: Tensor) -> bool:
+    """A float32 matrix on a CPU that will not be cast, and no placeholder for one that is gathered later."""
+    plain = type(weight) in (Tensor, nn.Parameter) and weight.ndim == 2
+    return plain and weight.is_cpu and weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+
+
+class Product:
+    """`F.linear` with a given weight and bias.
+
+    A library's usual route first copies the weight into a layout of its own, which few rows do not repay. Those are
+    multiplied by views of the weight: narrow panels of it, or all of it as the image of a convolution.
+    """
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self._weight, self._bias = weight, bias
+        sizes = PANEL_SIZES if suits(weight) and torch.backends.mkl.is_available() else ()
+        size = next((size for size in sizes if len(weight) % size == 0), None)
+        self._panels = weight.unflatten(0, (-1, size)).mT if size else None
+        self._image = _image(weight) if _convolves(weight, MANY_ROWS) else None
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        *shape, width = inputs.shape
+        rows = inputs.numel() // width
+        if self._image is not None and rows >= MANY_ROWS:
+            product = _matrix(conv2d(_image(inputs.reshape(rows, width)), _kernel(self._weight)))
+        elif self._image is not None and rows >= SOME_ROWS:
+            product = conv2d(self._image, inputs.reshape(rows, width, 1, 1))
+        elif self._panels is not None and 0 < rows <= PANEL_ROWS:
+            repeated = inputs if shape[:-1] == [1] else inputs.reshape(rows, width)
+            product = torch.bmm(repeated.expand(self._panels.shape[0], -1, -1), self._panels).transpose(0, 1)
+        else:
+            return nn.functional.linear(inputs, self._weight, self._bias)
+        product = product.contiguous().view(*shape, -1)
+        return product if self._bias is None else product.add_(self._bias)
+
+
+def linear(layer: nn.Linear, inputs: Tensor, known: Tensor | None = None) -> Tensor:
+    """The layer's forward. `known` is its value, as rows, if that need not be computed."""
+    product: Tensor = _Linear.apply(inputs, layer.weight, layer.bias, [known])  # type: ignore[no-untyped-call]
+    return product
+
+
+def input_gradient(gradient: Tensor, weight: Tensor) -> Tensor:
+    """`gradient @ weight`"""
+    if _convolves(weight, len(gradient)):
+        return _matrix(conv_transpose2d(_image(gradient), _kernel(weight)))
+    return gradient @ weight
+
+
+def _weight_gradient(gradient: Tensor, inputs: Tensor, weight: Tensor) -> Tensor:
+    if _convolves(weight, len(gradient)):
+        return nn.grad.conv2d_weight(_image(inputs), _kernel(weight).shape, _image(gradient)).flatten(1)
+    return gradient.T @ inputs
+
+
+class _Linear(torch.autograd.Function):
+    """The known value comes in a list, so that it does not count as an input."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, known: list[Tensor | None]) -> Tensor:
+        ctx.shape = inputs.shape
+        ctx.save_for_backward(inputs if weight.requires_grad else None, weight)
+        product = Product(weight, bias)(inputs) if known[0] is None else known[0].view(*inputs.shape[:-1], -1)
+        return product.detach()  # Autograd would not let the model change a view in place.
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (inputs, weight), (to_inputs, to_weight, to_bias, _) = ctx.saved_tensors, ctx.needs_input_grad
+        rows = gradient.reshape(-1, len(weight))
+        return (
+            input_gradient(rows, weight).reshape(ctx.shape) if to_inputs else None,
+            _weight_gradient(rows, inputs.reshape(-1, weight.shape[1]), weight) if to_weight else None,
+            rows.sum(0) if to_bias else None,
+            None,
+        )
+
+
+def _convolves(weight: Tensor, rows: int) -> bool:
+    return CONVOLVE and rows >= MANY_ROWS and suits(weight) and min(weight.shape) >= NARROW
+
+
+def _image(matrix: Tensor) -> Tensor:
+    """One line of pixels, with a row of the matrix as the channels of each."""
+    return matrix.contiguous()[None, None].permute(0, 3, 1, 2)
+
+
+def _kernel(matrix: Tensor) -> Tensor:
+    return matrix[:, :, None, None]
+
+
+def _matrix(image: Tensor) -> Tensor:
+    return image[0, :, 0].T
