@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from statistics import median
+from typing import Literal
 
 import tyro
 
@@ -13,14 +14,15 @@ from benchmarks.measure import header, in_turns, isolated, row
 from benchmarks.workloads import WORKLOADS, Workload
 
 TARGET = 0.8
+DEMO_MICRO_BATCH = 16
 
 
 def main(
     only: tuple[str, ...] = (*WORKLOADS, "demo"),
     steps: int = 3,
     gpu: bool = False,
-    trl_micro_batch: int | None = None,
-    trainers: tuple[str, ...] = ("TRL", "Tutelage"),
+    trl_micro_batch: tuple[int, ...] = (),
+    trainers: tuple[Literal["TRL", "Tutelage"], ...] = ("TRL", "Tutelage"),
 ) -> None:
     """Print the tables of docs/performance.md.
 
@@ -28,51 +30,48 @@ def main(
         only: The workloads to run.
         steps: Timed steps, after one to warm up.
         gpu: Larger models and workloads on a GPU, against TRL with vLLM if that is installed.
-        trl_micro_batch: Try another micro-batch for TRL than the fastest that was found.
+        trl_micro_batch: Try these for TRL, in turns, in place of the fastest that was found.
         trainers: The sides to run.
     """
+
+    def sides(fastest: int) -> dict[str, tuple[str, int]]:
+        """By the name of its row, each trainer with TRL's micro-batch."""
+        peers = {f"TRL, {size} a pass": ("TRL", size) for size in trl_micro_batch or [fastest] if "TRL" in trainers}
+        return peers | ({"Tutelage": ("Tutelage", fastest)} if "Tutelage" in trainers else {})
+
     rate, _ = isolated(product_rate, gpu)
     print(f"Large matrix products reach {rate / 1e9:.0f} GFLOP/s.")
     header("Work", "Trainer", "Step, s", "Sampling", "Teacher", "Training", "Tokens", "Peak GB", "Of the rate", "Speed")
     for name in (name for name in only if name != "demo"):
         workload = WORKLOADS[name].on_gpu() if gpu else WORKLOADS[name]
-        workload = replace(workload, trl_micro_batch=trl_micro_batch or workload.trl_micro_batch)
-        works = [partial(timed_steps, side, workload, steps) for side in trainers]
-        sides = dict(zip(trainers, in_turns(works, alternate=not gpu), strict=True))  # A GPU may not hold both.
-        flops = sides.get("Tutelage", [{}])[0].get("flops", 0)
-        for side, (figures, peak) in sides.items():
-            seconds = figures["seconds"]
-            times = (f"{figures[part]:.1f}" for part in ("seconds", "sampling", "teacher", "training"))
-            speed = sides[trainers[0]][0]["seconds"] / seconds
-            row(
-                [
-                    name,
-                    side,
-                    *times,
-                    int(figures["tokens"]),
-                    f"{peak:.1f}",
-                    f"{flops / seconds / rate:.0%}",
-                    f"{speed:.2f}x",
-                ]
-            )
+        compare_steps(name, workload, sides(workload.trl_micro_batch), steps, rate)
     if "demo" in only and not gpu:
-        header(
-            f"Demo, to {TARGET:.0%} sampled", "Steps, by seed", "Seconds, by seed", "Seconds a step", "Peak GB", "Speed"
-        )
-        totals, works = [], [partial(times_to_target, side, trl_micro_batch or 16) for side in trainers]
-        for side, (runs, peak) in zip(trainers, in_turns(works), strict=True):
-            totals.append(sum(map(sum, runs)))
-            counts, times = ", ".join(str(len(run)) for run in runs), ", ".join(f"{sum(run):.1f}" for run in runs)
-            row(
-                [
-                    side,
-                    counts,
-                    times,
-                    f"{totals[-1] / sum(map(len, runs)):.2f}",
-                    f"{peak:.1f}",
-                    f"{totals[0] / totals[-1]:.2f}x",
-                ]
-            )
+        compare_demo(sides(DEMO_MICRO_BATCH))
+
+
+def compare_steps(name: str, workload: Workload, sides: dict, steps: int, rate: float) -> None:
+    works = [partial(timed_steps, side, replace(workload, trl_micro_batch=n), steps) for side, n in sides.values()]
+    results = in_turns(works, alternate=not workload.gpu)  # A GPU may not hold two trainers.
+    flops, baseline = results[-1][0].get("flops", 0), _baseline([figures["seconds"] for figures, _ in results])
+    for label, (figures, peak) in zip(sides, results, strict=True):
+        times = (f"{figures[part]:.1f}" for part in ("seconds", "sampling", "teacher", "training"))
+        share, speed = flops / figures["seconds"] / rate, baseline / figures["seconds"]
+        row([name, label, *times, int(figures["tokens"]), f"{peak:.1f}", f"{share:.0%}", f"{speed:.2f}x"])
+
+
+def compare_demo(sides: dict) -> None:
+    header(f"Demo, to {TARGET:.0%} sampled", "Steps, by seed", "Seconds, by seed", "Seconds a step", "Peak GB", "Speed")
+    results = in_turns([partial(times_to_target, *side) for side in sides.values()])
+    totals = [sum(map(sum, runs)) for runs, _ in results]
+    for label, (runs, peak), total in zip(sides, results, totals, strict=True):
+        counts, times = ", ".join(str(len(run)) for run in runs), ", ".join(f"{sum(run):.1f}" for run in runs)
+        a_step, speed = total / sum(map(len, runs)), _baseline(totals) / total
+        row([label, counts, times, f"{a_step:.2f}", f"{peak:.1f}", f"{speed:.2f}x"])
+
+
+def _baseline(seconds: list[float]) -> float:
+    """The fastest of the rows before the last, which is Tutelage's if that runs."""
+    return min(seconds[:-1] or seconds)
 
 
 def timed_steps(side: str, workload: Workload, count: int, pause: Callable = lambda: None) -> dict:

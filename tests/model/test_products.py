@@ -31,9 +31,7 @@ def with_gradients(output, inputs, layer):
 @pytest.mark.usefixtures("route")
 @pytest.mark.parametrize("patched", [cpu.decoding, cpu.quick_products])
 @pytest.mark.parametrize("shape", [(), (1, 0), (1,), (1, 2), (3, 5), (1, 1, 3), (2, 100), *((n,) for n in ROWS)])
-@pytest.mark.parametrize(
-    ("width", "outputs", "bias"), [(7, 4, True), (7, 96, False), (160, 34, True), (160, 53, False)]
-)
+@pytest.mark.parametrize(("width", "outputs", "bias"), [(7, 4, True), (7, 96, False), (99, 34, True), (99, 53, False)])
 def test_a_product_is_the_plain_one(patched, shape, width, outputs, bias):
     torch.manual_seed(0)
     layer, inputs = nn.Linear(width, outputs, bias), torch.randn(*shape, 2 * width)[..., ::2].requires_grad_()
@@ -54,9 +52,8 @@ def test_a_step_has_the_plain_loss_and_gradient(architecture, options, monkeypat
     trainer = tiny.trainer(GRPO(), architecture, **options)
     batch, model = trainer.sample(), trainer.policy.model
     for rollout in batch.rollouts:
-        expected = plain.at(
-            plain.distribution(model, rollout.prompt_ids, rollout.completion_ids), rollout.completion_ids
-        )
+        ids = rollout.completion_ids
+        expected = plain.at(plain.distribution(model, rollout.prompt_ids, ids), ids)
         assert rollout.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
     plain.assert_matches(trainer, batch, lambda: plain.grpo(GRPO(), model, batch.groups, trainer.options))
 

@@ -8,7 +8,7 @@ from torch.nn.functional import conv2d, conv_transpose2d
 
 _CPU = torch.cpu.get_capabilities()
 CONVOLVE = bool(torch.backends.mkldnn.is_available() and _CPU.get("avx512_f") and "AMD" in _CPU.get("cpu_name", ""))
-"""MKL leaves AMD's AVX-512 unused. oneDNN uses it, and PyTorch hands it any product that is written as a convolution."""
+"""MKL leaves AMD's AVX-512 unused. oneDNN uses it, and PyTorch hands it a product that is written as a convolution."""
 NARROW = 128
 """With fewer rows or columns in the weight, a convolution does not repay its overhead."""
 SOME_ROWS, MANY_ROWS, PANEL_ROWS = 12, 128, 256
