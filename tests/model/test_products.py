@@ -15,6 +15,7 @@ ROWS = [products.SOME_ROWS - 1, products.SOME_ROWS, products.MANY_ROWS, products
 def route(request, monkeypatch):
     monkeypatch.setattr(products, "CONVOLVE", request.param)
     monkeypatch.setattr(products, "NARROW", 1)
+    monkeypatch.setattr(products, "LARGE", 1)
     # With one thread, PyTorch keeps these convolutions from oneDNN.
     threads = torch.get_num_threads()
     torch.set_num_threads(2)

@@ -9,9 +9,9 @@ from torch.nn.functional import conv2d, conv_transpose2d
 _CPU = torch.cpu.get_capabilities()
 CONVOLVE = bool(torch.backends.mkldnn.is_available() and _CPU.get("avx512_f") and "AMD" in _CPU.get("cpu_name", ""))
 """MKL leaves AMD's AVX-512 unused. oneDNN uses it, and PyTorch hands it a product that is written as a convolution."""
-NARROW = 128
-"""With fewer rows or columns in the weight, a convolution does not repay its overhead."""
 SOME_ROWS, MANY_ROWS, PANEL_ROWS = 12, 128, 256
+NARROW, LARGE = 128, 2**19
+"""A convolution repays its overhead for many rows unless the weight is narrow, and for some if it is also large."""
 PANEL_SIZES = range(48, 15, -1)
 
 
@@ -33,12 +33,13 @@ class Product:
         sizes = PANEL_SIZES if suits(weight) and torch.backends.mkl.is_available() else ()
         size = next((size for size in sizes if len(weight) % size == 0), None)
         self._panels = weight.unflatten(0, (-1, size)).mT if size else None
-        self._image = _image(weight) if _convolves(weight, MANY_ROWS) else None
+        self._convolves = _convolves(weight, MANY_ROWS)
+        self._image = _image(weight) if self._convolves and weight.numel() >= LARGE else None
 
     def __call__(self, inputs: Tensor) -> Tensor:
         *shape, width = inputs.shape
         rows = inputs.numel() // width
-        if self._image is not None and rows >= MANY_ROWS:
+        if self._convolves and rows >= MANY_ROWS:
             product = _matrix(conv2d(_image(inputs.reshape(rows, width)), _kernel(self._weight)))
         elif self._image is not None and rows >= SOME_ROWS:
             product = conv2d(self._image, inputs.reshape(rows, width, 1, 1))
