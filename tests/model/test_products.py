@@ -8,13 +8,12 @@ from tests import plain, tiny
 from tutelage import GRPO
 from tutelage.model import cpu, products
 
-ROWS = [products.SOME_ROWS - 1, products.SOME_ROWS, products.MANY_ROWS, products.PANEL_ROWS + 1]
+ROWS = [products.SOME_ROWS - 1, products.SOME_ROWS, products.FEW_ROWS, products.FEW_ROWS + 1]
 
 
 @pytest.fixture(params=[False, True], ids=["panels", "convolutions"])
 def route(request, monkeypatch):
     monkeypatch.setattr(products, "CONVOLVE", request.param)
-    monkeypatch.setattr(products, "NARROW", 1)
     monkeypatch.setattr(products, "LARGE", 1)
     # With one thread, PyTorch keeps these convolutions from oneDNN.
     threads = torch.get_num_threads()
@@ -31,7 +30,7 @@ def with_gradients(output, inputs, layer):
 
 @pytest.mark.usefixtures("route")
 @pytest.mark.parametrize("patched", [cpu.decoding, cpu.quick_products])
-@pytest.mark.parametrize("shape", [(), (1, 0), (1,), (1, 2), (3, 5), (1, 1, 3), (2, 100), *((n,) for n in ROWS)])
+@pytest.mark.parametrize("shape", [(), (1, 0), (1,), (1, 2), (3, 5), (1, 1, 3), (3, 100), *((n,) for n in ROWS)])
 @pytest.mark.parametrize(("width", "outputs", "bias"), [(7, 4, True), (7, 96, False), (99, 34, True), (99, 53, False)])
 def test_a_product_is_the_plain_one(patched, shape, width, outputs, bias):
     torch.manual_seed(0)
@@ -49,7 +48,7 @@ def test_a_product_is_the_plain_one(patched, shape, width, outputs, bias):
 @pytest.mark.parametrize("options", [{}, {"reuse_tokens": 0}, {"lora_rank": 4}, {"activation_checkpointing": True}])
 def test_a_step_has_the_plain_loss_and_gradient(architecture, options, monkeypatch):
     monkeypatch.setattr(products, "SOME_ROWS", 4)
-    monkeypatch.setattr(products, "MANY_ROWS", 13)
+    monkeypatch.setattr(products, "FEW_ROWS", 13)
     trainer = tiny.trainer(GRPO(), architecture, **options)
     batch, model = trainer.sample(), trainer.policy.model
     for rollout in batch.rollouts:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from tutelage.model.products import Product, input_gradient
+from tutelage.model.products import Product
 
 # Stands for minus infinity where ids are missing from a vocabulary; differences of it stay finite.
 IMPOSSIBLE = -1e20
@@ -106,7 +106,7 @@ class Head:
             sums["weight"] += gradient.T @ hidden.to(self._dtype)
         if "bias" in sums:
             sums["bias"] += gradient.sum(0, dtype=torch.float32)
-        return value.detach(), input_gradient(gradient, self._weights["weight"])
+        return value.detach(), gradient @ self._weights["weight"]
 
     def _through_module(
         self, hidden: Tensor, loss: Callable[..., Tensor], sums: dict[str, Tensor]

@@ -8,10 +8,10 @@ from torch.nn.functional import conv2d, conv_transpose2d
 
 _CPU = torch.cpu.get_capabilities()
 CONVOLVE = bool(torch.backends.mkldnn.is_available() and _CPU.get("avx512_f") and "AMD" in _CPU.get("cpu_name", ""))
-"""MKL leaves AMD's AVX-512 unused. oneDNN uses it, and PyTorch hands it a product that is written as a convolution."""
-SOME_ROWS, MANY_ROWS, PANEL_ROWS = 12, 128, 256
-NARROW, LARGE = 128, 2**19
-"""A convolution repays its overhead for many rows unless the weight is narrow, and for some if it is also large."""
+"""On these processors oneDNN is quicker than MKL. PyTorch hands it a product that is written as a convolution."""
+LARGE, SOME_ROWS = 2**19, 12
+"""With a smaller weight, or fewer rows, a convolution does not repay its overhead."""
+FEW_ROWS = 256
 PANEL_SIZES = range(48, 15, -1)
 
 
@@ -33,17 +33,16 @@ class Product:
         sizes = PANEL_SIZES if suits(weight) and torch.backends.mkl.is_available() else ()
         size = next((size for size in sizes if len(weight) % size == 0), None)
         self._panels = weight.unflatten(0, (-1, size)).mT if size else None
-        self._convolves = _convolves(weight, MANY_ROWS)
-        self._image = _image(weight) if self._convolves and weight.numel() >= LARGE else None
+        self._image = _image(weight) if _convolves(weight) else None
 
     def __call__(self, inputs: Tensor) -> Tensor:
         *shape, width = inputs.shape
         rows = inputs.numel() // width
-        if self._convolves and rows >= MANY_ROWS:
+        if self._image is not None and rows > FEW_ROWS:
             product = _matrix(conv2d(_image(inputs.reshape(rows, width)), _kernel(self._weight)))
         elif self._image is not None and rows >= SOME_ROWS:
             product = conv2d(self._image, inputs.reshape(rows, width, 1, 1))
-        elif self._panels is not None and 0 < rows <= PANEL_ROWS:
+        elif self._panels is not None and 0 < rows <= FEW_ROWS:
             repeated = inputs if shape[:-1] == [1] else inputs.reshape(rows, width)
             product = torch.bmm(repeated.expand(self._panels.shape[0], -1, -1), self._panels).transpose(0, 1)
         else:
@@ -56,19 +55,6 @@ def linear(layer: nn.Linear, inputs: Tensor, known: Tensor | None = None) -> Ten
     """The layer's forward. `known` is its value, as rows, if that need not be computed."""
     product: Tensor = _Linear.apply(inputs, layer.weight, layer.bias, [known])  # type: ignore[no-untyped-call]
     return product
-
-
-def input_gradient(gradient: Tensor, weight: Tensor) -> Tensor:
-    """`gradient @ weight`"""
-    if _convolves(weight, len(gradient)):
-        return _matrix(conv_transpose2d(_image(gradient), _kernel(weight)))
-    return gradient @ weight
-
-
-def _weight_gradient(gradient: Tensor, inputs: Tensor, weight: Tensor) -> Tensor:
-    if _convolves(weight, len(gradient)):
-        return nn.grad.conv2d_weight(_image(inputs), _kernel(weight).shape, _image(gradient)).flatten(1)
-    return gradient.T @ inputs
 
 
 class _Linear(torch.autograd.Function):
@@ -86,15 +72,21 @@ class _Linear(torch.autograd.Function):
         (inputs, weight), (to_inputs, to_weight, to_bias, _) = ctx.saved_tensors, ctx.needs_input_grad
         rows = gradient.reshape(-1, len(weight))
         return (
-            input_gradient(rows, weight).reshape(ctx.shape) if to_inputs else None,
-            _weight_gradient(rows, inputs.reshape(-1, weight.shape[1]), weight) if to_weight else None,
+            _input_gradient(rows, weight).reshape(ctx.shape) if to_inputs else None,
+            rows.T @ inputs.reshape(-1, weight.shape[1]) if to_weight else None,
             rows.sum(0) if to_bias else None,
             None,
         )
 
 
-def _convolves(weight: Tensor, rows: int) -> bool:
-    return CONVOLVE and rows >= MANY_ROWS and suits(weight) and min(weight.shape) >= NARROW
+def _input_gradient(gradient: Tensor, weight: Tensor) -> Tensor:
+    if len(gradient) > FEW_ROWS and _convolves(weight):
+        return _matrix(conv_transpose2d(_image(gradient), _kernel(weight)))
+    return gradient @ weight
+
+
+def _convolves(weight: Tensor) -> bool:
+    return CONVOLVE and suits(weight) and weight.numel() >= LARGE
 
 
 def _image(matrix: Tensor) -> Tensor:
