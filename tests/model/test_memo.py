@@ -52,7 +52,9 @@ def test_the_forward_products_of_the_layers_are_spared(micro_batch_tokens):
             rollout.reward = float(index % 2)
         with FlopCounterMode(display=False) as counter:
             trainer.backward(batch)
-        return counter.get_total_flops(), len(Tree.of([rollout.trace.inputs for rollout in batch.rollouts]))
+        traces, policy = [rollout.trace for rollout in batch.rollouts], trainer.policy
+        parts = policy.network.plan(traces, policy.micro_batch_tokens)
+        return counter.get_total_flops(), sum(len(Tree.of([traces[index].inputs for index in part])) for part in parts)
 
     weights = sum(weight.numel() for weight in tiny.model().model.layers.parameters() if weight.ndim == 2)
     (without, tokens), (recalling, _) = flops(reuse_tokens=0), flops()

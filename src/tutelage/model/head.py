@@ -1,5 +1,6 @@
 """The chunked head: logits exist for a few positions at a time, in float32, forward and backward."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -53,6 +54,7 @@ class Head:
         """On a CPU a chunk stays under 32 MiB, above which the allocator maps fresh pages for every tensor."""
         elements, most = (2**23 - 2**10, 256) if self.device.type == "cpu" else (2**26, 1024)
         rows = max(16, min(most, elements // self._vocabulary.size))
+        rows = math.ceil(count / math.ceil(count / rows)) if count else rows  # A short chunk reads all weights too.
         return (slice(start, min(start + rows, count)) for start in range(0, count, rows))
 
     def logits(self, hidden: Tensor) -> Tensor:

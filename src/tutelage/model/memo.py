@@ -8,7 +8,7 @@ against the layer's real input, and computed if it fails.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
@@ -67,12 +67,17 @@ class Memo:
         return bool(self._places and self._outputs) and _checksums(self._model) == self._checksums
 
     @contextmanager
-    def recalling(self, prefixes: Sequence[int]) -> Iterator[None]:
-        """For a pass with one token for each of these prefixes. It takes them out, to make room for its activations."""
-        places, forwards = torch.tensor([self._places.pop(prefix, -1) for prefix in prefixes]), {}
+    def recalling(self, prefixes: Sequence[int], again: Container[int]) -> Iterator[None]:
+        """For a pass with one token for each of these prefixes.
+
+        To make room for its activations it takes them out, but for those that the next pass may need `again`.
+        """
+        places, forwards = torch.tensor([self._places.get(prefix, -1) for prefix in prefixes]), {}
         if places.max() >= 0:
-            others = torch.tensor(list(self._places.values()), dtype=torch.long)
-            self._places = {prefix: place for place, prefix in enumerate(self._places)}
+            used = {prefix for prefix in prefixes if prefix not in again}
+            left = [prefix for prefix in self._places if prefix not in used]
+            others = torch.tensor([self._places[prefix] for prefix in left], dtype=torch.long)
+            self._places = {prefix: place for place, prefix in enumerate(left)}
             outputs, self._outputs = self._outputs, {}
             recall = partial(self._recall, outputs, places.clamp(min=0), (places < 0).nonzero()[:, 0], others)
             forwards = {layer: partial(recall, layer) for layer in outputs if is_plain(layer, nn.Linear)}

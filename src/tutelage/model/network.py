@@ -72,8 +72,7 @@ class Network(nn.Module):
         tree = Tree.of([trace.inputs for trace in traces])
         ids, positions = (torch.from_numpy(array).to(self.device) for array in (tree.ids, tree.positions))
         alone = len(traces) == 1 and not self._shares(traces[0])
-        recalling = self.memo.recalling(tree.prefixes()) if self.memo and not alone else nullcontext()
-        with self.autocast(), recalling, self._layers():
+        with self.autocast(), nullcontext() if alone else self._recalling(tree, traces[-1].prompt), self._layers():
             if alone:
                 hidden = self.run(input_ids=ids[None], use_cache=False)[0][0]
             else:
@@ -118,6 +117,12 @@ class Network(nn.Module):
 
     def _shares(self, trace: Trace) -> bool:
         return len(trace) < self.abilities.tree_limit
+
+    def _recalling(self, tree: Tree, last_prompt: list[int]) -> AbstractContextManager[None]:
+        """Passes are planned in the order of their prompts, so the next may go on with the last prompt of this one."""
+        if not self.memo:
+            return nullcontext()
+        return self.memo.recalling(tree.prefixes(), set(Tree.of([last_prompt]).prefixes()))
 
     def _layers(self) -> AbstractContextManager[None]:
         """A checkpointed layer runs again after the pass, and must take the same route both times."""
