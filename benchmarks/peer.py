@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import DistillationConfig, DistillationTrainer, GRPOConfig, GRPOTrainer
 from trl.experimental.sdpo import SDPOConfig, SDPOTrainer
 
-from benchmarks.workloads import HINT, SIBLING, Workload, alternating, prompts
+from benchmarks.workloads import HINT, SIBLING, Peer, Workload, alternating, prompts
 from tutelage import demo
 from tutelage.model.cpu import keep_freed_memory
 
@@ -94,13 +94,11 @@ def steps(workload: Workload, count: int, pause: Callable = lambda: None) -> lis
     return results
 
 
-def learn(seed: int, micro_batch: int, after_step: Callable[[float, object], bool]) -> None:
+def learn(seed: int, peer: Peer, after_step: Callable[[float, object], bool]) -> None:
     """The demo's task and settings."""
     settings, model = demo.SETTINGS | demo.BATCHES["grpo"], _load(demo.MODEL, gpu=False)
     model.get_input_embeddings().requires_grad_(False)
-    shape = Workload(
-        "grpo", 0, settings["max_new_tokens"], settings["prompts_per_step"], settings["group_size"], micro_batch
-    )
+    shape = Workload("grpo", 0, settings["max_new_tokens"], settings["prompts_per_step"], settings["group_size"], peer)
     options = _options(shape, 100) | {"shuffle_dataset": True, "learning_rate": settings["lr"], "seed": seed}
     rows = [{"prompt": [{"role": "user", "content": e.prompt}], "city": e.row["city"]} for e in demo.task().train]
 
@@ -123,9 +121,10 @@ def _options(workload: Workload, count: int) -> dict:
         "output_dir": tempfile.gettempdir(),
         "max_steps": count,
         "max_completion_length": workload.new_tokens,
-        "per_device_train_batch_size": workload.trl_micro_batch,
-        "gradient_accumulation_steps": workload.prompts * workload.group // workload.trl_micro_batch,
+        "per_device_train_batch_size": workload.peer.micro_batch,
+        "gradient_accumulation_steps": workload.prompts * workload.group // workload.peer.micro_batch,
         "gradient_checkpointing": False,
+        "torch_compile": workload.peer.compiled,
         "optim": "adamw_torch_fused",
         "lr_scheduler_type": "constant",
         "use_cpu": not workload.gpu,

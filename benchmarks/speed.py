@@ -5,16 +5,17 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import product, starmap
 from statistics import median
 from typing import Literal
 
 import tyro
 
 from benchmarks.measure import header, in_turns, isolated, row
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import WORKLOADS, Peer, Workload
 
 TARGET = 0.8
-DEMO_MICRO_BATCH = 16
+DEMO_PEER = Peer(16)
 
 
 def main(
@@ -22,6 +23,7 @@ def main(
     steps: int = 3,
     gpu: bool = False,
     trl_micro_batch: tuple[int, ...] = (),
+    trl_compile: tuple[bool, ...] = (),
     trainers: tuple[Literal["TRL", "Tutelage"], ...] = ("TRL", "Tutelage"),
 ) -> None:
     """Print the tables of docs/performance.md.
@@ -31,26 +33,28 @@ def main(
         steps: Timed steps, after one to warm up.
         gpu: Larger models and workloads on a GPU, against TRL with vLLM if that is installed.
         trl_micro_batch: Try these for TRL, in turns, in place of the fastest that was found.
+        trl_compile: Likewise for its torch_compile.
         trainers: The sides to run.
     """
 
-    def sides(fastest: int) -> dict[str, tuple[str, int]]:
-        """By the name of its row, each trainer with TRL's micro-batch."""
-        peers = {f"TRL, {size} a pass": ("TRL", size) for size in trl_micro_batch or [fastest] if "TRL" in trainers}
-        return peers | ({"Tutelage": ("Tutelage", fastest)} if "Tutelage" in trainers else {})
+    def sides(fastest: Peer) -> dict[str, tuple[str, Peer]]:
+        """By the name of its row, each trainer with TRL's settings."""
+        peers = starmap(Peer, product(trl_micro_batch or [fastest.micro_batch], trl_compile or [fastest.compiled]))
+        rows = {str(peer): ("TRL", peer) for peer in peers} | {"Tutelage": ("Tutelage", fastest)}
+        return {label: side for label, side in rows.items() if side[0] in trainers}
 
     rate, _ = isolated(product_rate, gpu)
     print(f"Large matrix products reach {rate / 1e9:.0f} GFLOP/s.")
     header("Work", "Trainer", "Step, s", "Sampling", "Teacher", "Training", "Tokens", "Peak GB", "Of the rate", "Speed")
     for name in (name for name in only if name != "demo"):
         workload = WORKLOADS[name].on_gpu() if gpu else WORKLOADS[name]
-        compare_steps(name, workload, sides(workload.trl_micro_batch), steps, rate)
+        compare_steps(name, workload, sides(workload.peer), steps, rate)
     if "demo" in only and not gpu:
-        compare_demo(sides(DEMO_MICRO_BATCH))
+        compare_demo(sides(DEMO_PEER))
 
 
 def compare_steps(name: str, workload: Workload, sides: dict, steps: int, rate: float) -> None:
-    works = [partial(timed_steps, side, replace(workload, trl_micro_batch=n), steps) for side, n in sides.values()]
+    works = [partial(timed_steps, side, replace(workload, peer=peer), steps) for side, peer in sides.values()]
     results = in_turns(works, alternate=not workload.gpu)  # A GPU may not hold two trainers.
     flops, baseline = results[-1][0].get("flops", 0), _baseline([figures["seconds"] for figures, _ in results])
     for label, (figures, peak) in zip(sides, results, strict=True):
@@ -83,7 +87,7 @@ def timed_steps(side: str, workload: Workload, count: int, pause: Callable = lam
     return {name: median(step[name] for step in steps) for name in steps[0]}
 
 
-def times_to_target(side: str, micro_batch: int, pause: Callable) -> list[list[float]]:
+def times_to_target(side: str, peer: Peer, pause: Callable) -> list[list[float]]:
     """For three seeds, the seconds of each step until the held-out accuracy is reached. Evaluating is not timed."""
     import tutelage
     from tutelage import demo
@@ -104,7 +108,7 @@ def times_to_target(side: str, micro_batch: int, pause: Callable) -> list[list[f
     for seed in range(3):
         runs.append([])
         if side == "TRL":
-            importlib.import_module("benchmarks.peer").learn(seed, micro_batch, reached)
+            importlib.import_module("benchmarks.peer").learn(seed, peer, reached)
         else:
             any(reached(*step) for step in importlib.import_module("benchmarks.ours").learning(seed))
     return runs

@@ -1,7 +1,7 @@
 """The work that both trainers are given."""
 
 import random
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from tutelage import demo
 
@@ -12,13 +12,24 @@ HINT, SIBLING = "{question}\n\n{hint}\n\nNow answer the question yourself.", "An
 
 
 @dataclass(frozen=True)
+class Peer:
+    """The settings of TRL's whose best value depends on the work."""
+
+    micro_batch: int = 4
+    compiled: bool = False
+
+    def __str__(self) -> str:
+        return f"TRL, {self.micro_batch} a pass" + ", compiled" * self.compiled
+
+
+@dataclass(frozen=True)
 class Workload:
     method: str
     prompt_tokens: int
     new_tokens: int
     prompts: int = 2
     group: int = 8
-    trl_micro_batch: int = 4
+    peer: Peer = field(default_factory=Peer)
     raw: bool = False
     """Without the chat template, prompts share no token."""
     gpu: bool = False
@@ -29,7 +40,7 @@ class Workload:
 
     def on_gpu(self) -> "Workload":
         longer = {"prompt_tokens": 4 * self.prompt_tokens, "new_tokens": 4 * self.new_tokens}
-        return replace(self, **longer, prompts=4 * self.prompts, trl_micro_batch=8, gpu=True)
+        return replace(self, **longer, prompts=4 * self.prompts, peer=Peer(8), gpu=True)
 
 
 WORKLOADS = {
@@ -37,7 +48,7 @@ WORKLOADS = {
     "grpo-long-answer": Workload("grpo", 55, 128),
     "sdpo-long-prompt": Workload("sdpo", 251, 32),
     "opd-long-prompt": Workload("opd", 251, 32),
-    "opd-nothing-shared": Workload("opd", 55, 32, prompts=16, group=1, trl_micro_batch=8, raw=True),
+    "opd-nothing-shared": Workload("opd", 55, 32, prompts=16, group=1, peer=Peer(8), raw=True),
 }
 
 

@@ -14,7 +14,7 @@ from tutelage import demo
 def test_both_sides_sample_the_same_number_of_tokens(name, miniature, monkeypatch):
     monkeypatch.setattr(workloads, "SMALL", (demo.MODEL, demo.TEACHER))
     monkeypatch.setattr(LlamaModel, "forward", LlamaModel.forward)  # TRL's side puts a clock around it.
-    workload = replace(workloads.WORKLOADS[name], new_tokens=3)
+    workload = replace(workloads.WORKLOADS[name], new_tokens=3, peer=workloads.Peer())
     for side in (ours, peer):
         (step,) = side.steps(workload, 1)
         assert step["tokens"] == 48
