@@ -11,7 +11,10 @@ from tests import plain, tiny
 from tutelage import GRPO, UsageError
 from tutelage.model import memo
 from tutelage.model.network import Network
+from tutelage.model.options import ModelOptions
+from tutelage.model.reuse import Reuse
 from tutelage.model.tree import Tree
+from tutelage.training.options import TrainerOptions
 
 
 @pytest.fixture
@@ -190,3 +193,15 @@ def test_where_nothing_can_be_reused_a_budget_is_refused(architecture, options):
     assert tiny.trainer(GRPO(), architecture, **options).policy.reuse.tokens == 0
     with pytest.raises(UsageError, match="reuse_tokens"):
         tiny.trainer(GRPO(), architecture, reuse_tokens=100, **options)
+
+
+def test_several_ranks_keep_no_memo_unless_asked():
+    network = tiny.trainer(GRPO()).policy.network
+    assert Reuse(network, ModelOptions(), ranks=2).tokens == 0
+    assert Reuse(network, ModelOptions(reuse_tokens=9), ranks=2).tokens == 9
+
+
+def test_a_served_sampler_refuses_a_budget_but_not_zero():
+    assert TrainerOptions(sampler="http://server.invalid", reuse_tokens=0).reuse_tokens == 0
+    with pytest.raises(UsageError, match="reuse_tokens has no effect"):
+        TrainerOptions(sampler="http://server.invalid", reuse_tokens=9)

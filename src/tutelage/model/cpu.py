@@ -26,8 +26,8 @@ def keep_freed_memory() -> None:
 
 def quick_products(model: nn.Module) -> AbstractContextManager[None]:
     """For one pass over many tokens, with or without gradient."""
-    layers: list[Any] = [module for module in model.modules() if is_plain(module, nn.Linear) and suits(module.weight)]
-    return replaced_forwards({layer: partial(linear, layer) for layer in layers})
+    layers: list[Any] = [module for module in model.modules() if is_plain(module, nn.Linear)]
+    return replaced_forwards({layer: partial(linear, layer) for layer in layers if suits(layer.weight)})
 
 
 def decoding(model: nn.Module) -> AbstractContextManager[None]:
