@@ -117,12 +117,14 @@ def learn(seed: int, peer: Peer, after_step: Callable[[float, object], bool]) ->
 
 
 def _options(workload: Workload, count: int) -> dict:
+    if (samples := workload.prompts * workload.group) % workload.peer.micro_batch:
+        raise ValueError(f"TRL's micro-batch must divide the {samples} samples of a step.")
     return {
         "output_dir": tempfile.gettempdir(),
         "max_steps": count,
         "max_completion_length": workload.new_tokens,
         "per_device_train_batch_size": workload.peer.micro_batch,
-        "gradient_accumulation_steps": workload.prompts * workload.group // workload.peer.micro_batch,
+        "gradient_accumulation_steps": samples // workload.peer.micro_batch,
         "gradient_checkpointing": False,
         "torch_compile": workload.peer.compiled,
         "optim": "adamw_torch_fused",

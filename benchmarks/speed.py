@@ -56,7 +56,7 @@ def main(
 def compare_steps(name: str, workload: Workload, sides: dict, steps: int, rate: float) -> None:
     works = [partial(timed_steps, side, replace(workload, peer=peer), steps) for side, peer in sides.values()]
     results = in_turns(works, alternate=not workload.gpu)  # A GPU may not hold two trainers.
-    flops, baseline = results[-1][0].get("flops", 0), _baseline([figures["seconds"] for figures, _ in results])
+    flops, baseline = results[-1][0].get("flops", 0), _baseline(sides, [figures["seconds"] for figures, _ in results])
     for label, (figures, peak) in zip(sides, results, strict=True):
         times = (f"{figures[part]:.1f}" for part in ("seconds", "sampling", "teacher", "training"))
         share, speed = flops / figures["seconds"] / rate, baseline / figures["seconds"]
@@ -69,13 +69,13 @@ def compare_demo(sides: dict) -> None:
     totals = [sum(map(sum, runs)) for runs, _ in results]
     for label, (runs, peak), total in zip(sides, results, totals, strict=True):
         counts, times = ", ".join(str(len(run)) for run in runs), ", ".join(f"{sum(run):.1f}" for run in runs)
-        a_step, speed = total / sum(map(len, runs)), _baseline(totals) / total
+        a_step, speed = total / sum(map(len, runs)), _baseline(sides, totals) / total
         row([label, counts, times, f"{a_step:.2f}", f"{peak:.1f}", f"{speed:.2f}x"])
 
 
-def _baseline(seconds: list[float]) -> float:
-    """The fastest of the rows before the last, which is Tutelage's if that runs."""
-    return min(seconds[:-1] or seconds)
+def _baseline(sides: dict, seconds: list[float]) -> float:
+    """TRL's best time, if it ran."""
+    return min([time for (side, _), time in zip(sides.values(), seconds, strict=True) if side == "TRL"] or seconds)
 
 
 def timed_steps(side: str, workload: Workload, count: int, pause: Callable = lambda: None) -> dict:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from tests import plain, tiny
 from tutelage import GRPO
@@ -58,9 +59,40 @@ def test_a_step_has_the_plain_loss_and_gradient(architecture, options, monkeypat
     plain.assert_matches(trainer, batch, lambda: plain.grpo(GRPO(), model, batch.groups, trainer.options))
 
 
-@pytest.mark.usefixtures("route")
 def test_a_frozen_layer_keeps_no_input():
-    layer, inputs, saved = nn.Linear(8, 16).requires_grad_(False), torch.ones(3, 8, requires_grad=True), []
-    with cpu.quick_products(layer), torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
-        layer(inputs)
-    assert [tensor.shape for tensor in saved] == [layer.weight.shape]
+    layer, inputs = nn.Linear(8, 16).requires_grad_(False), torch.ones(3, 8, requires_grad=True)
+    with cpu.quick_products(layer):
+        output = layer(inputs)
+    assert [tensor.shape for tensor in output.grad_fn.saved_tensors if tensor is not None] == [layer.weight.shape]
+
+
+@pytest.mark.parametrize("part", ["self_attn", "mlp"])
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("reuse_tokens", [0, None])
+def test_a_model_that_checkpoints_by_itself_keeps_its_gradient(part, reentrant, reuse_tokens):
+    """With frozen square weights, a backward pass that is handed the transpose raises no error."""
+    model = tiny.model(num_key_value_heads=4)
+    options = {"lora_rank": 4, "lora_targets": ["up_proj"], "reuse_tokens": reuse_tokens}
+    trainer = tiny.trainer(GRPO(), student=model, **options)
+    batch, module = trainer.sample(), model.model.layers[1].get_submodule(part)
+    forward = module.forward
+
+    def checkpointed(hidden_states, **others):
+        attention = model.config._attn_implementation
+
+        def run(states):
+            with trainer.policy.network.attention(attention):
+                output = forward(states, **others)
+            return output[0] if part == "self_attn" else output
+
+        output = checkpoint(run, hidden_states, use_reentrant=reentrant and attention != "eager")
+        return (output, None) if part == "self_attn" else output
+
+    module.forward = checkpointed
+    plain.assert_matches(trainer, batch, lambda: plain.grpo(GRPO(), model, batch.groups, trainer.options))
+
+
+def test_layers_without_weights_are_left_alone():
+    trainer = tiny.trainer(GRPO(), student=tiny.model("deepseek_v3", n_shared_experts=0))
+    batch, model = trainer.sample(), trainer.policy.model
+    plain.assert_matches(trainer, batch, lambda: plain.grpo(GRPO(), model, batch.groups, trainer.options))

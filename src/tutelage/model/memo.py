@@ -27,7 +27,7 @@ def memorable_layers(model: Any) -> list[nn.Linear]:
     """Not the head, which has a path of its own, nor adapters, whose outputs cost more to keep than to compute."""
     head = set(model.get_output_embeddings().modules())
     layers = (module for name, module in model.named_modules() if "lora_" not in name and module not in head)
-    return [layer for layer in layers if is_plain(layer, nn.Linear)]
+    return [layer for layer in layers if is_plain(layer, nn.Linear) and layer.weight.numel()]
 
 
 class Memo:

@@ -72,7 +72,8 @@ class Network(nn.Module):
         tree = Tree.of([trace.inputs for trace in traces])
         ids, positions = (torch.from_numpy(array).to(self.device) for array in (tree.ids, tree.positions))
         alone = len(traces) == 1 and not self._shares(traces[0])
-        with self.autocast(), nullcontext() if alone else self._recalling(tree, traces[-1].prompt), self._layers():
+        recalling = nullcontext() if alone else self._recalling(tree, traces[-1].prompt)
+        with self.autocast(), self._checkpointing(), recalling, quick_products(self.model):
             if alone:
                 hidden = self.run(input_ids=ids[None], use_cache=False)[0][0]
             else:
@@ -124,12 +125,10 @@ class Network(nn.Module):
             return nullcontext()
         return self.memo.recalling(tree.prefixes(), set(Tree.of([last_prompt]).prefixes()))
 
-    def _layers(self) -> AbstractContextManager[None]:
-        """A checkpointed layer runs again after the pass, and must take the same route both times."""
-        if not (self.checkpointed and torch.is_grad_enabled()):
-            return quick_products(self.model)
-        # transformers checkpoints only in training mode, which would also switch dropout on.
-        return replaced_forwards({layer: partial(self._checkpoint, layer.forward) for layer in self.checkpointed})
+    def _checkpointing(self) -> AbstractContextManager[None]:
+        """transformers checkpoints only in training mode, which would also switch dropout on."""
+        layers = self.checkpointed if torch.is_grad_enabled() else []
+        return replaced_forwards({layer: partial(self._checkpoint, layer.forward) for layer in layers})
 
     def _checkpoint(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         implementation = self.config._attn_implementation

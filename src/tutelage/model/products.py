@@ -1,5 +1,6 @@
 """Products with a layer's weight, each by the quickest route on a CPU. Anything else takes PyTorch's usual one."""
 
+import math
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ PANEL_SIZES = range(48, 15, -1)
 
 def suits(weight: Tensor) -> bool:
     """A float32 matrix on a CPU that will not be cast, and no placeholder for one that is gathered later."""
-    plain = type(weight) in (Tensor, nn.Parameter) and weight.ndim == 2
+    plain = type(weight) in (Tensor, nn.Parameter) and weight.ndim == 2 and weight.numel() > 0
     return plain and weight.is_cpu and weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
 
 
@@ -37,7 +38,7 @@ class Product:
 
     def __call__(self, inputs: Tensor) -> Tensor:
         *shape, width = inputs.shape
-        rows = inputs.numel() // width
+        rows = math.prod(shape)
         if self._image is not None and rows > FEW_ROWS:
             product = _matrix(conv2d(_image(inputs.reshape(rows, width)), _kernel(self._weight)))
         elif self._image is not None and rows >= SOME_ROWS:
@@ -53,6 +54,8 @@ class Product:
 
 def linear(layer: nn.Linear, inputs: Tensor, known: Tensor | None = None) -> Tensor:
     """The layer's forward. `known` is its value, as rows, if that need not be computed."""
+    if _saving_is_hooked() or not suits(layer.weight):
+        return nn.functional.linear(inputs, layer.weight, layer.bias)
     product: Tensor = _Linear.apply(inputs, layer.weight, layer.bias, [known])  # type: ignore[no-untyped-call]
     return product
 
@@ -77,6 +80,15 @@ class _Linear(torch.autograd.Function):
             rows.sum(0) if to_bias else None,
             None,
         )
+
+
+def _saving_is_hooked() -> bool:
+    """As in a checkpoint, which pairs what is saved now with what `F.linear` saves when the layer is run again."""
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("Hooks are set."):
+            return False
+    except RuntimeError:
+        return True
 
 
 def _input_gradient(gradient: Tensor, weight: Tensor) -> Tensor:
