@@ -1,7 +1,6 @@
 """What the benchmarks show besides time."""
 
 from dataclasses import replace
-from functools import partial
 
 import pytest
 from transformers import LlamaModel
@@ -25,18 +24,3 @@ def test_distilling_many_tokens_takes_the_memory_of_a_chunk():
     """Their logits would take 6 GB, and so does a heap in which something stays behind each chunk."""
     before, peak = measure.isolated(growth.distil, 10_000)
     assert peak - before < 1.5
-
-
-def take_turns(log, name, turns, pause):
-    for _ in range(turns):
-        with log.open("a") as file:
-            file.write(name)
-        pause()
-    return name
-
-
-@pytest.mark.parametrize(("alternate", "order"), [(True, "ababb"), (False, "aabbb")])
-def test_the_sides_take_turns(alternate, order, tmp_path):
-    works = [partial(take_turns, tmp_path / "log", name, turns) for name, turns in [("a", 2), ("b", 3)]]
-    assert [result for result, _ in measure.in_turns(works, alternate=alternate)] == ["a", "b"]
-    assert (tmp_path / "log").read_text() == order

@@ -107,7 +107,7 @@ def test_reading_returns_before_any_reply_and_requests_run_together(server):
 
 
 def test_passing_faults_change_nothing(server):
-    trainer = tiny.trainer(OPD(server.url))
+    trainer = tiny.trainer(OPD(server.url), reuse_tokens=0)  # Only the first pass would have the sampler's products.
     batch = trainer.sample()
     trainer.backward(batch)
     calm = plain.gradient(trainer)
