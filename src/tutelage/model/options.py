@@ -32,7 +32,7 @@ class ModelOptions(Options):
     cache_tokens: int | None = None
     """Tokens that the sampler's cache may hold. Default: what fits 2 GiB, or a quarter of a CUDA device."""
     reuse_tokens: int | None = None
-    """Tokens whose products the sampler keeps for training. Default: what fits 1.25 GiB, with one rank on a CPU."""
+    """Tokens whose products the sampler keeps for training. Default: what fits 0.75 GiB, with one rank on a CPU."""
     engine: Literal["ddp", "fsdp", "zero2", "zero3"] | None = None
     """How the ranks that torchrun or accelerate started share the work. Default: accelerate's config, or ddp."""
     lockstep: bool = False

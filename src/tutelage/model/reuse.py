@@ -10,7 +10,7 @@ from tutelage.model.memo import Memo, memorable_layers
 from tutelage.model.network import Network
 from tutelage.model.options import ModelOptions
 
-DEFAULT_BYTES = 5 * 2**28
+DEFAULT_BYTES = 3 * 2**28
 
 
 class Reuse:
