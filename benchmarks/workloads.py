@@ -48,7 +48,7 @@ WORKLOADS = {
     "grpo-long-answer": Workload("grpo", 55, 128, peer=Peer(compiled=True)),
     "sdpo-long-prompt": Workload("sdpo", 251, 32),
     "opd-long-prompt": Workload("opd", 251, 32, peer=Peer(compiled=True)),
-    "opd-nothing-shared": Workload("opd", 55, 32, prompts=16, group=1, peer=Peer(8), raw=True),
+    "opd-nothing-shared": Workload("opd", 55, 32, prompts=16, group=1, peer=Peer(8, compiled=True), raw=True),
 }
 
 
