@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from tests.tiny import VOCABULARY
+from tutelage import GRPO
 
 
 def distribution(model, prompt, completion, temperature=1.0, vocabulary=VOCABULARY):
@@ -165,3 +166,8 @@ def assert_matches(trainer, batch, plain_loss):
     assert math.isclose(metrics["loss"], loss.item(), rel_tol=1e-4, abs_tol=1e-6)
     assert relative_error(fast, gradient(trainer)) < 1e-4
     return metrics
+
+
+def assert_grpo_matches(trainer, batch):
+    """For a trainer whose signal is GRPO with its defaults."""
+    assert_matches(trainer, batch, lambda: grpo(GRPO(), trainer.policy.model, batch.groups, trainer.options))

@@ -25,16 +25,11 @@ def verdicts(monkeypatch):
     return seen
 
 
-def assert_right(trainer, batch):
-    model = trainer.policy.model
-    plain.assert_matches(trainer, batch, lambda: plain.grpo(GRPO(), model, batch.groups, trainer.options))
-
-
 @pytest.mark.parametrize("lora_rank", [0, 4])
 @pytest.mark.parametrize("architecture", [name for name in tiny.ON_TREE if name != "gpt2"])
 def test_recalled_products_give_the_plain_loss_and_gradient(architecture, lora_rank, verdicts):
     trainer = tiny.trainer(GRPO(), architecture, lora_rank=lora_rank, micro_batch_tokens=40)
-    assert_right(trainer, trainer.sample())
+    plain.assert_grpo_matches(trainer, trainer.sample())
     assert verdicts and all(verdicts)
 
 
@@ -42,7 +37,7 @@ def test_recalled_products_give_the_plain_loss_and_gradient(architecture, lora_r
 @pytest.mark.parametrize("cache_tokens", [1, 80, None])
 def test_tokens_beyond_the_budget_are_computed(reuse_tokens, cache_tokens, verdicts):
     trainer = tiny.trainer(GRPO(), "phi", reuse_tokens=reuse_tokens, cache_tokens=cache_tokens)
-    assert_right(trainer, trainer.sample())
+    plain.assert_grpo_matches(trainer, trainer.sample())
     assert verdicts and all(verdicts)
 
 
@@ -73,7 +68,7 @@ def test_the_memo_grows_for_groups_that_replace_others(verdicts):
     batch = trainer.sample()
     known = trainer.policy.reuse._memo._places
     assert batch.replaced and set(Tree.of([r.trace.inputs for r in batch.rollouts]).prefixes()) <= set(known)
-    assert_right(trainer, batch)
+    plain.assert_grpo_matches(trainer, batch)
     assert verdicts and all(verdicts)
 
 
@@ -92,7 +87,7 @@ def test_the_least_change_of_any_weight_drops_the_memo(name, verdicts):
     batch = trainer.sample()
     values = trainer.policy.model.model.get_submodule(name).weight.data.view(-1)
     values[-1] = values[-1].nextafter(values[-1] + 1)
-    assert_right(trainer, batch)
+    plain.assert_grpo_matches(trainer, batch)
     assert not verdicts
 
 
@@ -114,7 +109,7 @@ def test_a_product_that_no_longer_fits_its_input_is_computed(change, verdicts):
     trainer = tiny.trainer(GRPO())
     batch = trainer.sample()
     change(trainer.policy.model)
-    assert_right(trainer, batch)
+    plain.assert_grpo_matches(trainer, batch)
     assert not all(verdicts)
 
 
@@ -145,16 +140,16 @@ def test_layers_that_are_called_in_other_ways_keep_their_gradient(kind):
     model.model.layers[0].mlp = kind(nn.Linear(32, 32)).eval()
     trainer = tiny.trainer(GRPO(), student=model)
     assert trainer.policy.reuse.tokens
-    assert_right(trainer, trainer.sample())
+    plain.assert_grpo_matches(trainer, trainer.sample())
 
 
 def test_a_batch_that_was_edited_or_is_not_the_latest_keeps_its_gradient(verdicts):
     trainer = tiny.trainer(GRPO())
     batch = trainer.sample()
     batch.rollouts[0].completion_ids[0] = batch.rollouts[-1].prompt_ids[-1] = 50
-    assert_right(trainer, batch)
+    plain.assert_grpo_matches(trainer, batch)
     batch, _ = trainer.sample(), trainer.sample()
-    assert_right(trainer, batch)
+    plain.assert_grpo_matches(trainer, batch)
     assert verdicts and all(verdicts)
 
 
@@ -179,7 +174,7 @@ def test_the_memo_is_the_first_to_go_when_memory_runs_out(monkeypatch, verdicts)
         return real(network, *arguments)
 
     monkeypatch.setattr(Network, "run_layout", cramped)
-    assert_right(trainer, batch)
+    plain.assert_grpo_matches(trainer, batch)
     trainer.step()
     assert trainer.policy.notes == ["Out of memory; trying again with reuse_tokens=0."]
     assert trainer.policy.micro_batch_tokens == 40 and not verdicts

@@ -23,6 +23,21 @@ def route(request, monkeypatch):
     torch.set_num_threads(threads)
 
 
+@pytest.mark.parametrize("shape", [(), (1, 0), (1,), (1, 2), (3, 5), (1, 1, 3), *((n,) for n in ROWS)])
+@pytest.mark.parametrize("outputs", [4, 48, 96, 34, 53])
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_product_with_few_rows_is_the_plain_one(shape, outputs, bias):
+    torch.manual_seed(0)
+    layer, inputs = nn.Linear(7, outputs, bias), torch.randn(*shape, 7, requires_grad=True)
+    with cpu.decoding(layer):
+        fast = layer(inputs)
+    assert fast.is_contiguous() and "forward" not in vars(layer)
+    sides = [
+        (out, *torch.autograd.grad(out.square().sum(), [inputs, *layer.parameters()])) for out in (fast, layer(inputs))
+    ]
+    torch.testing.assert_close(*sides)
+
+
 def with_gradients(output, inputs, layer):
     leaves = [leaf for leaf in (inputs, *layer.parameters()) if leaf.requires_grad]
     weights = torch.rand(output.shape[::-1], generator=torch.Generator().manual_seed(1))
@@ -33,7 +48,7 @@ def with_gradients(output, inputs, layer):
 @pytest.mark.parametrize("patched", [cpu.decoding, cpu.quick_products])
 @pytest.mark.parametrize("shape", [(), (1, 0), (1,), (1, 2), (3, 5), (1, 1, 3), (3, 100), *((n,) for n in ROWS)])
 @pytest.mark.parametrize(("width", "outputs", "bias"), [(7, 4, True), (7, 96, False), (99, 34, True), (99, 53, False)])
-def test_a_product_is_the_plain_one(patched, shape, width, outputs, bias):
+def test_each_route_gives_the_plain_product_on_strided_inputs_and_gradients(patched, shape, width, outputs, bias):
     torch.manual_seed(0)
     layer, inputs = nn.Linear(width, outputs, bias), torch.randn(*shape, 2 * width)[..., ::2].requires_grad_()
     with patched(layer):
@@ -56,7 +71,7 @@ def test_a_step_has_the_plain_loss_and_gradient(architecture, options, monkeypat
         ids = rollout.completion_ids
         expected = plain.at(plain.distribution(model, rollout.prompt_ids, ids), ids)
         assert rollout.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
-    plain.assert_matches(trainer, batch, lambda: plain.grpo(GRPO(), model, batch.groups, trainer.options))
+    plain.assert_grpo_matches(trainer, batch)
 
 
 def test_a_frozen_layer_keeps_no_input():
@@ -89,10 +104,9 @@ def test_a_model_that_checkpoints_by_itself_keeps_its_gradient(part, reentrant, 
         return (output, None) if part == "self_attn" else output
 
     module.forward = checkpointed
-    plain.assert_matches(trainer, batch, lambda: plain.grpo(GRPO(), model, batch.groups, trainer.options))
+    plain.assert_grpo_matches(trainer, batch)
 
 
 def test_layers_without_weights_are_left_alone():
     trainer = tiny.trainer(GRPO(), student=tiny.model("deepseek_v3", n_shared_experts=0))
-    batch, model = trainer.sample(), trainer.policy.model
-    plain.assert_matches(trainer, batch, lambda: plain.grpo(GRPO(), model, batch.groups, trainer.options))
+    plain.assert_grpo_matches(trainer, trainer.sample())
