@@ -5,8 +5,9 @@ import torch
 
 import tutelage
 from tests import tiny
+from tests.rollout.scripted import answer_with
 from tests.servers.mock import MockServer
-from tutelage import GRPO, OPD, SDPO, Policy, Score, UsageError
+from tutelage import GRPO, OPD, SDPO, Policy, Sample, Score, UsageError
 from tutelage.runs.result import Comparison
 
 SMALL = {"prompts_per_step": 3, "group_size": 4, "max_new_tokens": 8, "quiet": True}
@@ -93,6 +94,25 @@ def test_the_hint_is_scored_on_fresh_answers():
     outcome = check(model, task, SDPO(), tokenizer=tiny.tokenizer())
     assert (outcome.comparisons["sdpo"].before, outcome.comparisons["sdpo"].after) == (0, 1)
     assert outcome.can_learn and said(outcome, "ok", "with the hint the model scores 1.000")
+
+
+@pytest.mark.parametrize(("helped_slots", "rounds", "can_learn"), [(3, 1, True), (1, 2, True), (0, 1, False)])
+def test_a_hint_whose_gain_is_in_doubt_gets_more_samples(monkeypatch, helped_slots, rounds, can_learn):
+    """With the hint, the last sample of a group succeeds: at first in the helped slots, and after that in all."""
+    hinted_seeds = []
+
+    def sample_for(request):
+        _, _, slot, index = request.seed
+        is_hinted = tiny.TOKENS.index("!") in request.prompt
+        if is_hinted:
+            hinted_seeds.append(request.seed)
+        succeeds = is_hinted and index % 4 == 3 and (slot < helped_slots or index >= 8)
+        return Sample([tiny.TOKENS.index("x" if succeeds else "y"), tiny.EOS], [-4.0] * 2, [1] * 2, [0.5] * 2)
+
+    answer_with(monkeypatch, sample_for)
+    task = tiny.task(lambda completion: Score(completion == "x", feedback="x!"))
+    assert check(tiny.model(), task, SDPO(), tokenizer=tiny.tokenizer(), batches=3).can_learn == can_learn
+    assert len(set(hinted_seeds)) == len(hinted_seeds) == rounds * 9 * 4
 
 
 @pytest.mark.parametrize(

@@ -108,6 +108,28 @@ def test_a_hint_that_does_not_help_is_not_used(monkeypatch, notices):
     assert any("No hint is used. It scored 0.00 with the hint" in notice for notice in notices)
 
 
+@pytest.mark.parametrize(
+    ("helped_rows", "rounds", "is_used"),
+    [(12, 1, True), (0, 1, False), (1, 2, False)],
+    ids=["a clear gain", "no gain", "a gain that may be chance"],
+)
+def test_a_hint_is_tried_a_second_time_only_if_its_gain_is_in_doubt(monkeypatch, helped_rows, rounds, is_used):
+    helped = tuple(f"<s>u:{row['prompt']}" for row in ROWS[:helped_rows])
+    requests = []
+
+    def sample_for(request):
+        requests.append(request)
+        prompt = text(request.prompt)
+        reply = [*ids("yes" if prompt.startswith(helped) and "say yes" in prompt else "no"), tiny.EOS]
+        return Sample(reply, [-4.0] * len(reply), [1] * len(reply), [0.5] * len(reply))
+
+    made = tiny.trainer(Auto(), on=tiny.task(says_yes))
+    answer_with(monkeypatch, sample_for)
+    made.calibrate()
+    assert len(requests) == len(ROWS) * (1 + rounds * 3 * 2)
+    assert made.step()["auto/route_hint"] == is_used
+
+
 def test_a_resumed_run_keeps_its_verdict_on_the_hint_and_does_not_measure_again(monkeypatch, model_folder, tmp_path):
     requests = reader(monkeypatch, "say yes")
     on = tiny.task(says_yes)
@@ -117,37 +139,6 @@ def test_a_resumed_run_keeps_its_verdict_on_the_hint_and_does_not_measure_again(
     train(model_folder, tmp_path / "cut", on, Auto(), steps=2)
     assert len(requests) == 2 * 3
     assert essence(tmp_path / "cut") == essence(tmp_path / "whole")
-
-
-@pytest.mark.parametrize(
-    ("kinds", "pause"),
-    [(["fails"], 8), (["fails", "solved"], 4), (["fails", *["solved"] * 4], 0), (["differs"], 0)],
-    ids=["all fail", "half fail", "few fail", "the reward teaches"],
-)
-def test_the_more_samples_fail_the_longer_sampling_pauses(kinds, pause):
-    rows = [row | {"kind": kind} for row, kind in zip(ROWS, kinds, strict=False)]
-    on = tiny.task(by_kind, rows, demonstration_column="shown")
-    made = tiny.trainer(Auto(), on=on, prompts_per_step=len(rows), prompt_history=False)
-    assert [bool(made.sample().sampled) for _ in range(pause + 2)] == [True, *[False] * pause, True]
-
-
-@pytest.mark.parametrize(
-    ("reply", "imitates_first"), [("so " * 99, True), ("<think>" + "so " * 99, False), ("4", False)], ids=range(3)
-)
-def test_a_model_that_rambles_imitates_before_a_batch_is_sampled(monkeypatch, reply, imitates_first):
-    limits = []
-
-    def sample_for(request):
-        limits.append(request.max_new_tokens)
-        written = [*ids(reply), tiny.EOS][: request.max_new_tokens]
-        count = len(written)
-        return Sample(written, [-4.0] * count, [1] * count, [0.5] * count, truncated=written[-1] != tiny.EOS)
-
-    made = tiny.trainer(Auto(), on=tiny.task("exact"), max_new_tokens=100)
-    answer_with(monkeypatch, sample_for)
-    sampled = [bool(made.sample().sampled) for _ in range(9)]
-    assert sampled.index(True) == (8 if imitates_first else 0)
-    assert limits[:17] == [2 * len(["1", "0", "</s>"]) + 16] * 16 + [100]
 
 
 @pytest.mark.parametrize(("column", "route"), [(None, "none"), ("answer", "demonstration")])

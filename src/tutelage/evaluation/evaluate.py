@@ -12,13 +12,13 @@ from tutelage import notices
 from tutelage.chat.loading import is_hub_name
 from tutelage.distributed.ranks import Ranks
 from tutelage.errors import require
-from tutelage.evaluation.heldout import has_failed, rewards_of, sample_heldout
+from tutelage.evaluation.heldout import has_failed, sample_heldout
 from tutelage.evaluation.models import Candidate, Model
 from tutelage.evaluation.options import LOADING, EvaluationOptions
 from tutelage.evaluation.scores import Evaluation, ModelScores, pass_at
 from tutelage.model.options import ModelOptions
 from tutelage.model.policy import Policy, ranks_for
-from tutelage.rollout.types import Group
+from tutelage.rollout.types import Group, rewards_of
 from tutelage.runs.display import Display
 from tutelage.runs.prompt_scores import PromptScores, compare, means
 from tutelage.signals.diagnosis import Success

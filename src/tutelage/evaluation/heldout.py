@@ -7,8 +7,7 @@ import torch
 from tutelage.data.types import Example
 from tutelage.rollout.episode import GroupRequest
 from tutelage.rollout.groups import GroupSampler
-from tutelage.rollout.types import Batch, Group, Rollout
-from tutelage.runs.prompt_scores import PromptScores
+from tutelage.rollout.types import Batch, Group, Rollout, rewards_of
 from tutelage.training.metrics import mean
 from tutelage.training.trainer import Trainer
 
@@ -29,14 +28,6 @@ def sample_heldout(sampler: GroupSampler, examples: Sequence[Example], *, seed: 
 
 def has_failed(rollout: Rollout) -> bool:
     return rollout.failure is not None
-
-
-def rewards_of(rollouts: Sequence[Rollout]) -> PromptScores:
-    return PromptScores(
-        values=[rollout.reward for rollout in rollouts],
-        failed=[rollout.lacks_score for rollout in rollouts],
-        forfeited=[rollout.forfeited for rollout in rollouts],
-    )
 
 
 class HeldoutEvaluator:

@@ -9,15 +9,14 @@ from functools import partial
 from tutelage.chat.chat import Chat
 from tutelage.chat.loading import ModelSource
 from tutelage.evaluation.cost import cost_metrics, reset_peak_memory
-from tutelage.evaluation.heldout import rewards_of
 from tutelage.evaluation.models import borrowed, load_for_sampling
 from tutelage.model.policy import Policy
 from tutelage.rollout.calls import CallPrompt
 from tutelage.rollout.episode import GroupRequest
 from tutelage.rollout.groups import GroupSampler
-from tutelage.rollout.types import Batch, Group, Rollout
+from tutelage.rollout.types import Batch, Group, Rollout, rewards_of
 from tutelage.runs.display import Display
-from tutelage.runs.prompt_scores import PromptScores, compare
+from tutelage.runs.prompt_scores import PromptScores, compare, gain_may_be_chance
 from tutelage.runs.result import Comparison
 from tutelage.signals.base import Metrics, Signal, Update
 from tutelage.tasks.options import TaskOptions
@@ -26,6 +25,9 @@ from tutelage.training.metrics import mean
 from tutelage.training.options import RunOptions
 from tutelage.training.plan import RunPlan
 from tutelage.training.trainer import Trainer
+
+_HINT_ROUNDS = 4
+"""Groups for each prompt at most, with a hint and again without it."""
 
 
 @dataclass(frozen=True)
@@ -102,13 +104,11 @@ def _try_student(plan: RunPlan[RunOptions], batches: int, display: Display) -> t
             if not probes[name]:
                 continue
             display.say(f"Sampling afresh, to compare with {name.upper()}'s teacher")
-            requests = [probe.request for probe in probes[name]]
-            student_rewards = _rewards(trainer.group_sampler, requests)
             if teacher.model is None:
-                prompted = [probe.as_teacher for probe in probes[name]]
-                trial.comparisons[name] = compare(student_rewards, _rewards(trainer.group_sampler, prompted))
+                trial.comparisons[name] = _compare_hint(trainer.group_sampler, probes[name])
             else:
-                pending[name] = _Pending(teacher.model, teacher, requests, student_rewards)
+                requests = [probe.request for probe in probes[name]]
+                pending[name] = _Pending(teacher.model, teacher, requests, _rewards(trainer.group_sampler, requests))
     return trial, pending
 
 
@@ -173,6 +173,26 @@ def _probes(signal: Signal, batch: Batch, step: int, options: RunOptions) -> lis
         as_teacher = replace(request, prompt_ids=term.teacher_prompt(rollout), call_prompt=call_prompt)
         probes.append(_Probe(request, as_teacher))
     return probes
+
+
+def _compare_hint(sampler: GroupSampler, probes: Sequence[_Probe]) -> Comparison:
+    """A hint that brings a success only now and then still teaches, so a gain that is in doubt gets more samples."""
+    requests = [request for probe in probes for request in (probe.request, probe.as_teacher)]
+    answers: list[Group] = [[] for _ in requests]
+    for _ in range(_HINT_ROUNDS):
+        for so_far, group in zip(answers, sampler.groups(requests, 0, training=False), strict=True):
+            so_far += group
+        scores = [rewards_of(group) for group in answers]
+        comparison = compare(scores[0::2], scores[1::2])
+        if not gain_may_be_chance(comparison):
+            break
+        requests = [_with_next_seeds(request) for request in requests]
+    return comparison
+
+
+def _with_next_seeds(request: GroupRequest) -> GroupRequest:
+    seeds = [(*seed[:-1], seed[-1] + len(request.seeds)) for seed in request.seeds if seed is not None]
+    return replace(request, seeds=seeds)
 
 
 def _rewards(sampler: GroupSampler, requests: list[GroupRequest]) -> list[PromptScores]:

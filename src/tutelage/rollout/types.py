@@ -1,5 +1,6 @@
 """Scored samples."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +10,7 @@ from tutelage.data.types import Example, Message, Row
 from tutelage.losses.advantages import tied
 from tutelage.rewards.types import Failure, Verdict
 from tutelage.rollout.calls import Branch, ModelCall, branches_of
+from tutelage.runs.prompt_scores import PromptScores
 from tutelage.tree.sequence import TokenSequence
 
 
@@ -126,6 +128,14 @@ Group = list[Rollout]
 
 def is_tied(group: Group) -> bool:
     return tied([rollout.reward for rollout in group])
+
+
+def rewards_of(rollouts: Sequence[Rollout]) -> PromptScores:
+    return PromptScores(
+        values=[rollout.reward for rollout in rollouts],
+        failed=[rollout.lacks_score for rollout in rollouts],
+        forfeited=[rollout.forfeited for rollout in rollouts],
+    )
 
 
 @dataclass

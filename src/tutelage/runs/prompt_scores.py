@@ -50,3 +50,11 @@ def compare(before: Sequence[PromptScores], after: Sequence[PromptScores]) -> Co
     means_before = means(before, after)
     baseline = [None if any(prompt.failed) else mean for prompt, mean in zip(before, means_before, strict=True)]
     return Comparison.of(baseline, means(after, before))
+
+
+def gain_may_be_chance(comparison: Comparison) -> bool:
+    """Whether it shows a gain, but one whose interval includes 0."""
+    if comparison.change is None or comparison.interval is None:
+        return False
+    low, _ = comparison.interval
+    return low <= 0 < comparison.change

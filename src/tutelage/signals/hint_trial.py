@@ -8,16 +8,18 @@ from tutelage.rollout.episode import GroupRequest
 from tutelage.rollout.groups import GroupSampler
 from tutelage.rollout.order import Order
 from tutelage.rollout.setup import TaskSetup
-from tutelage.rollout.types import Rollout
-from tutelage.runs.prompt_scores import PromptScores, compare
+from tutelage.rollout.types import Group, Rollout, rewards_of
+from tutelage.runs.prompt_scores import compare, gain_may_be_chance
 from tutelage.runs.result import Comparison
 from tutelage.signals.diagnosis import Success
 from tutelage.signals.hints import Hinter
 from tutelage.signals.options import SDPOOptions
 
-_PROMPTS_TRIED = 32
-_PROMPTS_COMPARED = 16
-_SAMPLES = 4
+_PROMPTS_AT_A_TIME = 16
+_PROMPTS_AT_MOST = 32
+_ENOUGH_FAILURES = 12
+_SAMPLES_BY_ROUND = ((1, 2), (3, 4))
+"""The last numbers of their seeds. The failure itself has 0."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,16 @@ class HintVerdict:
     def helps(self) -> bool:
         interval = self.comparison.interval
         return interval is not None and interval[0] > 0
+
+
+@dataclass(frozen=True)
+class _Failure:
+    """A failed sample that has a hint."""
+
+    slot: int
+    rollout: Rollout
+    hinted_prompts: list[list[int]]
+    """One for each wording."""
 
 
 class HintTrial:
@@ -47,47 +59,58 @@ class HintTrial:
         self._success = success
 
     def run(self, sampler: GroupSampler, seed: int) -> HintVerdict:
-        """Answer prompts that the model has just failed again, without their hints and with them."""
+        """Answer prompts that the model has just failed again, without their hints and with them.
+
+        A second round of samples is paid for only if the first shows a gain that may be chance.
+        """
+        verdict = HintVerdict()
         failures = self._failures(sampler, seed)
         if len(failures) < 2:
-            return HintVerdict()
-        # An environment is seeded by all but the last number of a seed, so the game stays that of the failure.
-        plain = [
-            GroupRequest(failure.example, [(seed, 0, slot, index + 1) for index in range(_SAMPLES)])
-            for slot, (failure, _) in failures.items()
-        ]
-        without_hint = _scores(sampler, plain)
-        verdicts = []
-        for wording, hinter in enumerate(self.hinters):
-            hinted = []
-            for request, (failure, prompts) in zip(plain, failures.values(), strict=True):
-                call_prompt = partial(hinter.call_prompt, failure, hinter.hints(failure, [failure]))
-                hinted.append(replace(request, prompt_ids=prompts[wording], call_prompt=call_prompt))
-            verdicts.append(HintVerdict(wording, compare(without_hint, _scores(sampler, hinted))))
-        return max(verdicts, key=lambda verdict: (verdict.helps, verdict.comparison.change or 0))
-
-    def _failures(self, sampler: GroupSampler, seed: int) -> dict[int, tuple[Rollout, list[list[int]]]]:
-        """By slot, failed samples that have a hint, each with its hinted prompt in every wording."""
-        order = Order(len(self._examples), seed)
-        slots = range(min(_PROMPTS_TRIED, len(self._examples)))
-        requests = [GroupRequest(self._examples[order.row_at(slot)], [(seed, 0, slot, 0)]) for slot in slots]
-        failures = {}
-        for slot, (rollout,) in enumerate(sampler.groups(requests, 0, training=False)):
-            hints = self.hinters[0].hints(rollout, [rollout])
-            if self._success.of(rollout) or not hints:
-                continue
-            prompts = [prompt for hinter in self.hinters if (prompt := hinter.prompt(rollout, hints))]
-            if len(prompts) == len(self.hinters):
-                failures[slot] = rollout, prompts
-            if len(failures) == _PROMPTS_COMPARED:
+            return verdict
+        arms = 1 + len(self.hinters)
+        answers: list[Group] = [[] for _ in range(len(failures) * arms)]
+        for samples in _SAMPLES_BY_ROUND:
+            # In one call, the requests of a question can share its tokens.
+            requests = [request for failure in failures for request in self._requests(failure, seed, samples)]
+            for so_far, group in zip(answers, sampler.groups(requests, 0, training=False), strict=True):
+                so_far += group
+            scores = [rewards_of(group) for group in answers]
+            without_hint, *by_wording = (scores[arm::arms] for arm in range(arms))
+            verdicts = [HintVerdict(index, compare(without_hint, hinted)) for index, hinted in enumerate(by_wording)]
+            verdict = max(verdicts, key=lambda verdict: (verdict.helps, verdict.comparison.change or 0))
+            if not gain_may_be_chance(verdict.comparison):
                 break
-        return failures
+        return verdict
 
+    def _requests(self, failure: _Failure, seed: int, samples: Sequence[int]) -> list[GroupRequest]:
+        """Without the hint, and then with it in each wording."""
+        rollout = failure.rollout
+        # An environment is seeded by all but the last number of a seed, so the game stays that of the failure.
+        plain = GroupRequest(rollout.example, [(seed, 0, failure.slot, sample) for sample in samples])
+        requests = [plain]
+        for hinter, prompt in zip(self.hinters, failure.hinted_prompts, strict=True):
+            call_prompt = partial(hinter.call_prompt, rollout, hinter.hints(rollout, [rollout]))
+            requests.append(replace(plain, prompt_ids=prompt, call_prompt=call_prompt))
+        return requests
 
-def _scores(sampler: GroupSampler, requests: Sequence[GroupRequest]) -> list[PromptScores]:
-    scores = []
-    for group in sampler.groups(requests, 0, training=False):
-        rewards = [rollout.reward for rollout in group]
-        failed = [rollout.lacks_score for rollout in group]
-        scores.append(PromptScores(rewards, failed, [rollout.forfeited for rollout in group]))
-    return scores
+    def _failures(self, sampler: GroupSampler, seed: int) -> list[_Failure]:
+        order = Order(len(self._examples), seed)
+        all_slots = range(min(_PROMPTS_AT_MOST, len(self._examples)))
+        failures = []
+        for start in all_slots[::_PROMPTS_AT_A_TIME]:
+            slots = all_slots[start : start + _PROMPTS_AT_A_TIME]
+            requests = [GroupRequest(self._examples[order.row_at(slot)], [(seed, 0, slot, 0)]) for slot in slots]
+            for slot, (rollout,) in zip(slots, sampler.groups(requests, 0, training=False), strict=True):
+                if not self._success.of(rollout) and (prompts := self._hinted_prompts(rollout)):
+                    failures.append(_Failure(slot, rollout, prompts))
+            if len(failures) >= _ENOUGH_FAILURES:
+                break
+        return failures[:_PROMPTS_AT_A_TIME]
+
+    def _hinted_prompts(self, rollout: Rollout) -> list[list[int]]:
+        """Empty unless the rollout has a hint, which fits in every wording."""
+        hints = self.hinters[0].hints(rollout, [rollout])
+        if not hints:
+            return []
+        prompts = [prompt for hinter in self.hinters if (prompt := hinter.prompt(rollout, hints))]
+        return prompts if len(prompts) == len(self.hinters) else []

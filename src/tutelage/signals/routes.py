@@ -1,7 +1,6 @@
 """What can teach one task under `Auto`, and which of it a group gets."""
 
 from collections.abc import Iterator, Sequence
-from statistics import fmean
 from typing import Literal
 
 import torch
@@ -13,16 +12,11 @@ from tutelage.rollout.types import Group, Rollout, is_tied
 from tutelage.signals.diagnosis import Success
 from tutelage.signals.hint_trial import HintTrial, HintVerdict
 from tutelage.signals.hints import Hinter
-from tutelage.signals.length_trial import rambles
 from tutelage.signals.options import AutoOptions
+from tutelage.signals.pauses import Pauses
 
 Route = Literal["reward", "demonstration", "teacher", "hint"]
 ROUTES: tuple[Route, ...] = ("reward", "demonstration", "teacher", "hint")
-
-_FAILING = 0.25
-"""Sampling pauses only if this share of a batch's samples has failed."""
-_LONGEST_PAUSE = 8
-"""Batches, after one in which every sample failed."""
 
 _NO_HINT = -1
 """In place of the index of the hint's wording."""
@@ -33,7 +27,6 @@ class TaskRoutes:
 
     def __init__(self, setup: TaskSetup, options: AutoOptions, *, has_teacher: bool) -> None:
         task = setup.task
-        self._setup = setup
         self._has_reward = bool(task.reward_names)
         self._has_teacher = has_teacher
         demonstrations = task.advisable_demonstrations
@@ -48,7 +41,8 @@ class TaskRoutes:
         self.may_hint = bool(hint_column or not has_surer_route)
         self._trial = HintTrial(setup, hint_column, self._success)
         self._verdict: HintVerdict | None = None
-        self._rambled = False
+        self._pauses = Pauses(setup, self._success) if demonstrations else None
+        self._first_pause = 0
 
         self._measured = torch.tensor(0, device="cpu")
         hints_unmeasured = self.may_hint and not self._has_reward
@@ -72,9 +66,9 @@ class TaskRoutes:
         if self.may_hint:
             self._verdict = self._trial.run(sampler, seed)
             self._wording.fill_(self._verdict.wording if self._verdict.helps else _NO_HINT)
-        self._rambled = self._failures_teach_nothing and rambles(self._setup, sampler, seed)
-        if self._rambled:
-            self._paused_until.fill_(_LONGEST_PAUSE)
+        if self._pauses and self._failures_teach_nothing:
+            self._first_pause = self._pauses.at_start(sampler, seed)
+            self._paused_until.fill_(self._first_pause)
         self._measured.fill_(1)
 
     @property
@@ -104,18 +98,12 @@ class TaskRoutes:
         return not self._paused_after < batch_number < self._paused_until
 
     def note_groups(self, groups: Sequence[Group], batch_number: int) -> None:
-        """Pause the sampling if a group has needed its demonstration, for as long as the share of failures suggests.
-
-        While many samples fail, imitating teaches more than the reward does, and at a fraction of the cost.
-        """
-        if not self._failures_teach_nothing or not any("demonstration" in self.of(group) for group in groups):
+        """Pause the sampling while imitating teaches more for its cost."""
+        if not self._pauses or not self._failures_teach_nothing:
             return
-        rollouts = [rollout for group in groups for rollout in group]
-        # A rank is a reward that tells neither a success nor a failure.
-        failing = fmean(rollout.reward is None or self._success.of(rollout) is False for rollout in rollouts)
-        if failing >= _FAILING:
+        if pause := self._pauses.after(groups):
             self._paused_after.fill_(batch_number)
-            self._paused_until.fill_(batch_number + 1 + round(_LONGEST_PAUSE * failing))
+            self._paused_until.fill_(batch_number + 1 + pause)
 
     def plan(self) -> Iterator[str]:
         """In sentences for the user."""
@@ -128,10 +116,10 @@ class TaskRoutes:
             yield f"{where}, the teacher teaches (OPD)."
         if self.may_hint:
             yield self._hint_plan(where)
-        if self._rambled:
-            yield f"The model runs on far beyond the demonstrations, so the first {_LONGEST_PAUSE} steps only imitate."
+        if self._first_pause:
+            yield f"Most trial answers failed or ran on, so the first {self._first_pause} steps only imitate."
         if self._has_reward and self._failures_teach_nothing:
-            yield "The more samples fail, the more steps only imitate, and sample nothing."
+            yield "While the reward adds little to the demonstrations, most steps only imitate, and sample nothing."
 
     @property
     def _failures_teach_nothing(self) -> bool:
