@@ -66,9 +66,9 @@ def run(method: str, seed: int, out: str | None) -> "tutelage.Run":
 # The strict task, which `tutelage demo` runs. The one above also pays a reply that names the city and rambles on.
 
 STRICT_BATCHES: dict[str, dict[str, Any]] = {
-    "grpo": {"steps": 30, "prompts_per_step": 4, "group_size": 8},
+    "grpo": {"steps": 32, "prompts_per_step": 6, "group_size": 6},
     "opd": {"steps": 16, "prompts_per_step": 8, "group_size": 2},
-    "sdpo": {"steps": 10, "prompts_per_step": 4, "group_size": 4},  # Later it comes to repeat the hint's form.
+    "sdpo": {"steps": 12, "prompts_per_step": 8, "group_size": 2},  # Later its samples begin to run on again.
     "sft": {"steps": 24, "prompts_per_step": 8},
     "auto": {"steps": 24, "prompts_per_step": 8, "group_size": 4},
     "grpo+opd": {"steps": 12, "prompts_per_step": 4, "group_size": 8},
@@ -77,18 +77,17 @@ STRICT_BATCHES: dict[str, dict[str, Any]] = {
 
 
 def only_the_city(completion: str, city: str) -> Score:
-    """1 for the right city alone. Part of that for being short, and for naming a city at all.
+    """1 for the right city alone. Part of that for being short.
 
     Hardly any first sample is the bare city, so without partial credit every group would tie and GRPO would stall.
     A reply that names a person gets nothing, or the model settles on "Ada ships to Oslo" and tries nothing shorter.
+    Neither does one with a wrong city, or the model settles on the first city of the prompt.
     """
     words = re.findall(r"\w+|\S", completion.strip().removesuffix("."))
-    if not words or set(words) & set(NAMES):
+    named = set(words) & {*NAMES, *CITIES}
+    if not words or named - {city}:
         return Score(0.0, feedback=city)
-    cities = set(words) & set(CITIES)
-    credit = 0.25
-    if cities:
-        credit = 1.0 if cities == {city} else 0.5
+    credit = 1.0 if city in named else 0.25
     return Score(credit / len(words), feedback=city)
 
 
@@ -103,8 +102,9 @@ def graded_task(holdout: int = 100) -> "tutelage.Task":
 
 def strict_signals(method: str) -> list["tutelage.Signal"]:
     """One for each part of a name such as grpo+sdpo."""
-    section = "A: {text}\n\nCopy A."
-    wording: dict[str, Any] = {"template": "Q: {question}\n{hint}", "feedback_template": section}
+    # A model this small follows a hint far more often if it reads the word several times.
+    section = "Repeat exactly, and stop:\n{text}\n{text}\n{text}"
+    wording: dict[str, Any] = {"template": "{question}\n{hint}", "feedback_template": section}
     known: dict[str, tutelage.Signal] = {
         "grpo": tutelage.GRPO(),
         "opd": tutelage.OPD(TEACHER, system_prompt="Answer with one word."),

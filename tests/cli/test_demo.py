@@ -10,9 +10,9 @@ from tutelage.cli.main import main
 
 
 def test_only_the_bare_city_gets_the_whole_reward():
-    replies = ["Oslo", " Oslo.\n", "Lima", "To Oslo", "Oslo Lima", "It is Oslo", "Ada ships to Oslo.", ""]
+    replies = ["Oslo", " Oslo.\n", "Peru", "Lima", "To Oslo", "Oslo Lima", "It is Oslo", "Ada ships to Oslo.", ""]
     scores = [demo.only_the_city(reply, "Oslo").value for reply in replies]
-    assert scores == pytest.approx([1, 1, 1 / 2, 1 / 2, 1 / 4, 1 / 3, 0, 0])
+    assert scores == pytest.approx([1, 1, 1 / 4, 0, 1 / 2, 0, 1 / 3, 0, 0])
 
 
 @pytest.mark.parametrize("method", ["auto", "grpo+sdpo"])
