@@ -5,8 +5,9 @@ import inspect
 from dataclasses import fields
 from itertools import pairwise
 
+from tutelage.cli.chat import Flags as ChatFlags
 from tutelage.cli.train import CommandOptions
-from tutelage.evaluation.options import CheckOptions, EvaluationOptions
+from tutelage.evaluation.options import CheckOptions, ConversationOptions, EvaluationOptions
 from tutelage.model.options import ModelOptions
 from tutelage.rollout.options import BatchOptions, ServingOptions
 from tutelage.serving.options import ServeOptions
@@ -46,7 +47,7 @@ SECTIONS = [
     ("Batches and sampling", "Arguments of `train`, `check` and `Trainer`.", BatchOptions, None),
     ("Optimiser", "Arguments of `train`, `check` and `Trainer`.", OptimizerOptions, None),
     ("Model", "Arguments of `train`, `check`, `Trainer` and `Policy`.", ModelOptions, None),
-    ("Served sampler", "Arguments of `train` and `Trainer`.", ServingOptions, None),
+    ("Served sampler", "Arguments of `train`, `check` and `Trainer`.", ServingOptions, None),
     ("Run", "Arguments of `train`.", RunOptions, TrainerOptions),
     ("GRPO", "Arguments of `GRPO`.", GRPOOptions, None),
     ("OPD", "Arguments of `OPD`, besides `teacher` and `where`.", OPDOptions, None),
@@ -55,6 +56,8 @@ SECTIONS = [
     ("Auto", "Arguments of `Auto`, besides `teacher`.", AutoOptions, None),
     ("Check", "Arguments of `check`, besides those of `train`.", CheckOptions, None),
     ("Evaluation", "Arguments of `evaluate`, and flags of `eval`.", EvaluationOptions, None),
+    ("Chat", "Flags of `chat`.", ChatFlags, None),
+    ("Chat: sampling", "Flags of `chat`.", ConversationOptions, None),
     ("Serve", "Arguments and flags of `serve`.", ServeOptions, None),
 ]
 

@@ -123,8 +123,8 @@ print(f"delta acted in {sum(step['grpo/clip_delta'] > 0 for step in metrics)} of
 # %% [markdown]
 # ## What to expect
 #
-# On 60 held-out tickets, sampled accuracy rises from 0.07 to 1.00 and greedy from 0.48 to 1.00. `delta` acts in 7 of
-# the 20 steps. That took 5 minutes on one CPU core; your numbers will differ a little.
+# On 60 held-out tickets, sampled accuracy rises from 0.07 to 0.96 and greedy from 0.48 to 1.00. `delta` acts in 6 of
+# the 20 steps. That takes 2 minutes on two CPU cores; your numbers will differ a little.
 #
 # `tutelage view runs/tutorial-1/run` shows the curves and every rollout.
 #

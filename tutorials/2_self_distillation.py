@@ -64,12 +64,13 @@ task = Task(rows, bare_city_with_feedback, holdout=60)
 
 # %% [markdown]
 # The student can learn only what the teacher does better, and for a model this small that hangs on the wording.
-# `check` samples with the hint and without it, so try wordings there before you train.
+# `check` samples with the hint and without it, so try wordings there before you train. A small gain needs more prompts
+# to show than its usual two batches have.
 
 # %%
 section = "A: {text}\n\nCopy A."
 sdpo = SDPO(template="Q: {question}\n{hint}", feedback_template=section, sibling_template=section, ema_rate=0.2)
-print(tutelage.check(MODEL, task, sdpo, steps=16, **settings))
+print(tutelage.check(MODEL, task, sdpo, batches=4, steps=16, **settings))
 
 # %% [markdown]
 # This teacher succeeds now and then, which is enough. SDPO brings the first successes, and from then on GRPO beside it
@@ -89,9 +90,8 @@ print(first["hint_prompt"], "|", first["completion"])
 # %% [markdown]
 # ## What to expect
 #
-# The first run learns nothing, and says so. In the second, the first success comes at step 4. On 60 held-out prompts,
-# sampled accuracy rises from 0.00 to 0.88 and greedy from 0.00 to 0.95. That took 4 minutes on one CPU core; your
-# numbers will differ a little.
+# The first run learns nothing, and says so. In the second, on 60 held-out prompts, sampled accuracy rises from 0.00 to
+# 0.88 and greedy from 0.00 to 0.95. That takes 2 minutes on two CPU cores; your numbers will differ a little.
 #
 # ## On a GPU (untested)
 #

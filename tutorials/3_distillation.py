@@ -123,8 +123,9 @@ print(question, reply.choices[0].message.content, sep="\n")
 # ## What to expect
 #
 # With the local teacher, on 60 held-out sums, the student's sampled accuracy rises from 0.18 to 0.74 and its greedy
-# accuracy from 0.63 to 0.80. The teacher has 0.68 and 1.00. So much of the gain is sharpening, which is why both are
-# reported. That took 8 minutes on one CPU core; your numbers will differ a little.
+# accuracy from 0.63 to 0.85. The teacher has 0.68 and 1.00. So much of the gain is sharpening, which is why both are
+# reported. The served student answers "19 + 8 = 27". That takes 3 minutes on two CPU cores; your numbers will differ a
+# little.
 #
 # ## On GPUs (untested)
 #

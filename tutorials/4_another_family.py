@@ -72,9 +72,9 @@ print("The share of tokens that could be aligned, by step:", [round(share, 2) fo
 # %% [markdown]
 # ## What to expect
 #
-# Every trained token is aligned. On the 16 held-out prompts the divergence of sampled answers falls from 1.77 to 1.19
-# nats for each token (95% interval of the change -0.83 to -0.34). That took 3 minutes on one CPU core; your numbers
-# will differ a little.
+# Every trained token is aligned. On the 16 held-out prompts the divergence of sampled answers falls from 1.77 to 1.05
+# nats for each token (95% interval of the change -0.98 to -0.47). That takes a little over a minute on two CPU cores;
+# your numbers will differ a little.
 #
 # ## On a GPU (untested)
 #

@@ -120,7 +120,7 @@ print(tutelage.check(MODEL, game, GRPO(), prompts_per_step=3, max_new_tokens=96,
 # ## What to expect
 #
 # On 30 held-out orders, the sampled reward rises from 0.00 to 0.94 and the greedy one from 0.00 to 1.00. `check` finds
-# that the game can be learned from. That took 6 minutes on one CPU core; your numbers will differ a little.
+# that the game can be learned from. That takes 2 minutes on two CPU cores; your numbers will differ a little.
 #
 # ## On a GPU (untested)
 #

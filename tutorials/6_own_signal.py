@@ -102,7 +102,7 @@ print(run)
 # ## What to expect
 #
 # The two losses agree to six digits. On 60 held-out prompts, sampled accuracy rises from 0.22 to 0.98 and greedy from
-# 0.73 to 1.00. That took 3 minutes on one CPU core; your numbers will differ a little.
+# 0.73 to 1.00. That takes a little over a minute on two CPU cores; your numbers will differ a little.
 #
 # ## More that a signal can do
 #

@@ -107,8 +107,8 @@ print(run)
 # ## What to expect
 #
 # On 32 held-out cards, sampled accuracy rises from 0.02 to 0.63: a gain of 0.61, with a 95% interval from 0.46 to 0.76.
-# A model that did not look at the cards would reach about 0.25. That took 2 minutes of one CPU core; your numbers will
-# differ a little.
+# A model that did not look at the cards would reach about 0.25. That takes 2 minutes on two CPU cores; your numbers
+# will differ a little.
 #
 # `tutelage view runs/tutorial-7/run` shows each rollout beside its card.
 #

@@ -103,7 +103,7 @@ for call in last["calls"]:
 # ## What to expect
 #
 # On 40 held-out rows, the sampled reward rises from 0.09 to 0.98 (95% interval of the gain: 0.81 to 0.96), and the
-# greedy one from 0.68 to 1.00. That took 3 minutes of one CPU core; your numbers will differ a little.
+# greedy one from 0.68 to 1.00. That takes 2 minutes on two CPU cores; your numbers will differ a little.
 #
 # ## Use the result
 #

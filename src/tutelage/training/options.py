@@ -98,7 +98,7 @@ class RunOptions(TrainerOptions):
     patience: int | None = option(None, free_on_resume=True)
     """End the run at a plateau: once this many evaluations in a row have not beaten the best. Needs eval_every."""
     save_every: int = option(25, free_on_resume=True)
-    """Steps between checkpoints. One is also written at the end, and when the run is stopped."""
+    """Steps between checkpoints. One is also written at the best evaluation, at the end, and if the run is stopped."""
     keep_checkpoints: int = option(2, free_on_resume=True)
     """How many of the newest checkpoints stay, besides the best."""
     eval_every: int | None = option(None, free_on_resume=True)
