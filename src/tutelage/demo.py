@@ -70,7 +70,7 @@ STRICT_BATCHES: dict[str, dict[str, Any]] = {
     "opd": {"steps": 16, "prompts_per_step": 8, "group_size": 2},
     "sdpo": {"steps": 12, "prompts_per_step": 8, "group_size": 2},  # Later its samples begin to run on again.
     "sft": {"steps": 24, "prompts_per_step": 8},
-    "auto": {"steps": 24, "prompts_per_step": 8, "group_size": 4},
+    "auto": {"steps": 36, "prompts_per_step": 8, "group_size": 4},
     "grpo+opd": {"steps": 12, "prompts_per_step": 4, "group_size": 8},
     "grpo+sdpo": {"steps": 16, "prompts_per_step": 4, "group_size": 8},
 }

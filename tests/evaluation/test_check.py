@@ -7,7 +7,7 @@ import tutelage
 from tests import tiny
 from tests.rollout.scripted import answer_with
 from tests.servers.mock import MockServer
-from tutelage import GRPO, OPD, SDPO, Policy, Sample, Score, UsageError
+from tutelage import GRPO, OPD, SDPO, SFT, Auto, Policy, Sample, Score, UsageError
 from tutelage.runs.result import Comparison
 
 SMALL = {"prompts_per_step": 3, "group_size": 4, "max_new_tokens": 8, "quiet": True}
@@ -61,6 +61,24 @@ def test_a_run_that_cannot_learn_is_told_why(model_folder, reward, signal, words
     assert not outcome.can_learn and said(outcome, "problem", words) and "cannot learn" in str(outcome)
 
 
+def breaks(completion):
+    raise KeyError("no such key")
+
+
+@pytest.mark.parametrize("signal", [SFT(), Auto()], ids=["sft", "auto"])
+@pytest.mark.parametrize(
+    ("reward", "level", "words"),
+    [
+        (lambda completion: 0.0, "note", "samples pass"),
+        (lambda completion: None, "problem", "could not score 100%"),
+        (breaks, "problem", "so the run would stop"),
+    ],
+)
+def test_the_reward_is_tried_even_if_the_run_begins_by_imitating(model_folder, signal, reward, level, words):
+    task = tiny.task(reward, demonstration_column="answer", max_reward_errors=0.1)
+    assert said(check(model_folder, task, signal, prompts_per_step=4, group_size=8, batches=1), level, words)
+
+
 def test_answers_that_are_all_cut_off_and_alike_are_named():
     outcome = check(prefers("x"), tokenizer=tiny.tokenizer(), batches=1)
     assert said(outcome, "problem", "Raise max_new_tokens above 8") and said(outcome, "warning", "Raise temperature")
@@ -96,8 +114,8 @@ def test_the_hint_is_scored_on_fresh_answers():
     assert outcome.can_learn and said(outcome, "ok", "with the hint the model scores 1.000")
 
 
-@pytest.mark.parametrize(("helped_slots", "rounds", "can_learn"), [(3, 1, True), (1, 2, True), (0, 1, False)])
-def test_a_hint_whose_gain_is_in_doubt_gets_more_samples(monkeypatch, helped_slots, rounds, can_learn):
+@pytest.mark.parametrize(("helped_slots", "groups", "can_learn"), [(3, 1, True), (1, 4, True), (0, 1, False)])
+def test_a_hint_whose_gain_is_in_doubt_gets_more_samples(monkeypatch, helped_slots, groups, can_learn):
     """With the hint, the last sample of a group succeeds: at first in the helped slots, and after that in all."""
     hinted_seeds = []
 
@@ -112,7 +130,7 @@ def test_a_hint_whose_gain_is_in_doubt_gets_more_samples(monkeypatch, helped_slo
     answer_with(monkeypatch, sample_for)
     task = tiny.task(lambda completion: Score(completion == "x", feedback="x!"))
     assert check(tiny.model(), task, SDPO(), tokenizer=tiny.tokenizer(), batches=3).can_learn == can_learn
-    assert len(set(hinted_seeds)) == len(hinted_seeds) == rounds * 9 * 4
+    assert len(set(hinted_seeds)) == len(hinted_seeds) == groups * 9 * 4
 
 
 @pytest.mark.parametrize(

@@ -209,7 +209,8 @@ def test_a_run_resumes_to_the_bit_on_a_fresh_server(server, model_folder, tmp_pa
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
 
 
-def test_auto_pauses_a_server_that_samples_ahead_and_resumes_to_the_bit(server, model_folder, tmp_path):
+def test_auto_pauses_a_server_that_samples_ahead_and_resumes_to_the_bit(server, model_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("tutelage.signals.pauses._LONG_PAUSE", 8)
     options = {"signals": Auto(), "reward": "exact", "sampler_overlap": True, "lr": 0.01}
     run(model_folder, tmp_path / "whole", server.url, 10, **options)
     for steps in (9, 10):

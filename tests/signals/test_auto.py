@@ -130,6 +130,23 @@ def test_a_hint_is_tried_a_second_time_only_if_its_gain_is_in_doubt(monkeypatch,
     assert made.step()["auto/route_hint"] == is_used
 
 
+@pytest.mark.parametrize(("failing_of_four", "tried", "compared"), [(4, 16, 16), (3, 16, 12), (1, 32, 8)])
+def test_more_prompts_are_tried_for_a_hint_if_few_fail(monkeypatch, failing_of_four, tried, compared):
+    seeds = []
+
+    def sample_for(request):
+        seeds.append(request.seed)
+        _, _, slot, _ = request.seed
+        reply = [*ids("no" if slot % 4 < failing_of_four else "yes"), tiny.EOS]
+        return Sample(reply, [-4.0] * len(reply), [1] * len(reply), [0.5] * len(reply))
+
+    made = tiny.trainer(Auto(), on=tiny.task(says_yes, [{"prompt": f"{number}?"} for number in range(40)]))
+    answer_with(monkeypatch, sample_for)
+    made.calibrate()
+    assert [index for *_, index in seeds].count(0) == tried
+    assert len(seeds) == tried + compared * 3 * 2
+
+
 def test_a_resumed_run_keeps_its_verdict_on_the_hint_and_does_not_measure_again(monkeypatch, model_folder, tmp_path):
     requests = reader(monkeypatch, "say yes")
     on = tiny.task(says_yes)

@@ -5,12 +5,13 @@ from itertools import cycle
 import pytest
 
 from tests import tiny
+from tests.api.runs import essence, log, train
 from tests.rollout.scripted import answer_with
 from tests.signals.test_sft import ids
 from tutelage import Auto, Sample
 
-ROWS = [{"prompt": f"{number}?", "shown": "ok"} for number in range(8)]
-SCORES = {"ok": 1.0, "yes": 1.0, "so": 0.5}
+ROWS = [{"prompt": f"{number}?", "shown": "ok"} for number in range(9)]
+SCORES = {"ok": 1.0, "yes": 1.0, "so": 0.5, "hm": None}
 RAMBLING = "no " * 99
 
 
@@ -38,9 +39,9 @@ def batches_before_one_is_sampled(made):
 @pytest.mark.parametrize(
     ("replies", "pause"),
     [
-        pytest.param(["no"], 32, id="all fail"),
-        pytest.param(["no", *["ok"] * 15], 32, id="only the demonstration succeeds"),
-        pytest.param(["no"] * 4 + ["ok"] * 9 + ["yes"] * 3, 32, id="mostly the demonstration succeeds"),
+        pytest.param(["no"], 16, id="all fail"),
+        pytest.param(["no", *["ok"] * 15], 16, id="only the demonstration succeeds"),
+        pytest.param(["no"] * 4 + ["ok"] * 9 + ["yes"] * 3, 16, id="mostly the demonstration succeeds"),
         pytest.param(["no"] * 4 + ["ok"] * 8 + ["yes"] * 4, 2, id="a third of the successes are another reply"),
         pytest.param(["ok"], 0, id="none fails"),
         pytest.param(["no"] * 4 + ["yes"] * 4, 4, id="half fail, and another reply succeeds"),
@@ -55,6 +56,23 @@ def test_sampling_pauses_while_the_reward_adds_little_to_the_demonstrations(monk
     assert batches_before_one_is_sampled(made) == pause
 
 
+@pytest.mark.parametrize(("groups", "pause"), [(1, 4), (8, 32), (9, 32)])
+def test_a_long_pause_rests_on_several_groups(monkeypatch, groups, pause):
+    made, _ = scripted(monkeypatch, ["no"], prompts_per_step=groups, group_size=2)
+    assert made.sample().sampled
+    assert batches_before_one_is_sampled(made) == pause
+
+
+def test_a_run_resumes_within_its_first_pause(model_folder, tmp_path):
+    task = tiny.task(lambda completion: 0.0, ROWS, demonstration_column="shown")
+    options = {"prompts_per_step": 4, "group_size": 8, "max_new_tokens": 8}
+    train(model_folder, tmp_path / "whole", task, Auto(), steps=3, **options)
+    for steps in (1, 3):
+        train(model_folder, tmp_path / "cut", task, Auto(), steps=steps, **options)
+    assert [line["sampled_tokens"] for line in log(tmp_path / "cut")] == [0, 0, 0]
+    assert essence(tmp_path / "cut") == essence(tmp_path / "whole")
+
+
 def test_one_failed_group_among_many_does_not_pause_a_reward_that_teaches(monkeypatch):
     made, _ = scripted(monkeypatch, ["no"] * 4 + ["yes"] * 16, prompts_per_step=5)
     assert made.update(made.sample())["auto/route_demonstration"] == 0.2
@@ -65,8 +83,9 @@ def test_one_failed_group_among_many_does_not_pause_a_reward_that_teaches(monkey
     ("replies", "pause"),
     [
         pytest.param(["no"], 32, id="all fail"),
-        pytest.param([RAMBLING], 32, id="all run on"),
-        pytest.param([RAMBLING, "yes"], 8, id="half run on, and another reply succeeds"),
+        pytest.param([RAMBLING, "no"], 8, id="half run on"),
+        pytest.param([RAMBLING, "no", "no"], 32, id="a third run on"),
+        pytest.param(["no"] * 15 + ["hm"], 0, id="one has no score"),
         pytest.param(["<think>" + RAMBLING], 0, id="cut off while reasoning"),
         pytest.param(["no", "ok"], 0, id="half succeed"),
         pytest.param(["no", "so"], 0, id="partial credit"),

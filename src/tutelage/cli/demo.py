@@ -16,7 +16,7 @@ class Flags:
     """Train SmolLM2-135M-Instruct to answer with just a city, and print how much better it got."""
 
     method: Literal["auto", "grpo", "opd", "sdpo", "sft", "grpo+opd", "grpo+sdpo"] = "grpo"
-    """What to learn from. auto ends highest."""
+    """What to learn from."""
     lenient: bool = False
     """Also pay a reply that names the right city among other words."""
     seed: int = 0

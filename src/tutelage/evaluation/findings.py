@@ -81,7 +81,7 @@ def sample_findings(
     metrics: Metrics, rollouts: Sequence[Rollout], task: Task, max_new_tokens: int
 ) -> Iterator[Finding]:
     if rollouts[0].demonstrated:
-        text = "These batches sampled nothing, so the estimate of time leaves out all sampling, also in evaluations."
+        text = "These batches only imitated, so the estimate of time leaves out all sampling, also in evaluations."
         yield Finding("note", text)
         return
     pass_rate = metrics.get("pass_rate")
@@ -97,6 +97,14 @@ def sample_findings(
         yield Finding("warning", f"In {identical:.0%} of the groups all samples are the same. Raise temperature.")
     if "tool_use" in metrics:
         yield _of_tools(metrics)
+
+
+def reward_findings(rollouts: Sequence[Rollout], task: Task, success: Success) -> Iterator[Finding]:
+    """What samples that were not trained on tell of the reward."""
+    metrics = sample_metrics(rollouts, task, success) | {"reward": mean(rollout.reward for rollout in rollouts)}
+    if metrics["pass_rate"] is not None and metrics["reward"] is not None:
+        yield _of_passes(metrics["pass_rate"], metrics, len(rollouts))
+    yield from _of_unscored(rollouts, task)
 
 
 def _of_passes(rate: float, metrics: Metrics, count: int) -> Finding:

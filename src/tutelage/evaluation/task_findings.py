@@ -30,7 +30,7 @@ def _of_task(setup: TaskSetup, batch: Batch, success: Success) -> tuple[Metrics,
         return {}, [Finding("warning", "None of its prompts came up. Raise batches (--batches) to try it.")]
     rollouts = batch.sampled
     if not rollouts:
-        return {}, [Finding("note", "These batches only imitated its demonstrations, and sampled none of its prompts.")]
+        return {}, [Finding("note", "These batches only imitated its demonstrations.")]
     of_samples = sample_metrics(rollouts, setup.task, success)
     metrics = of_batch(batch) | of_samples
     findings = list(sample_findings(metrics, rollouts, setup.task, setup.options.max_new_tokens))

@@ -26,8 +26,9 @@ from tutelage.training.options import RunOptions
 from tutelage.training.plan import RunPlan
 from tutelage.training.trainer import Trainer
 
-_HINT_ROUNDS = 4
-"""Groups for each prompt at most, with a hint and again without it."""
+_MORE_FOR_A_HINT = 3
+"""Times as many samples again, for a hint whose gain may be chance."""
+_SAMPLES_FOR_A_REWARD = 2
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class Trial:
     """By signal: the student's rewards against those of its teacher."""
     groups: list[Group]
     """All that the batches held."""
+    reward_trials: list[Rollout]
+    """Samples of the tasks that have a reward, but that the batches only imitated."""
 
 
 @dataclass(frozen=True)
@@ -97,7 +100,8 @@ def _try_student(plan: RunPlan[RunOptions], batches: int, display: Display) -> t
                 probes[name] += _probes(trainer.signals[name], batch, step, plan.options)
         metrics = _mean_metrics(steps)
         cost = cost_metrics(metrics, trainer, plan)
-        trial = Trial(rollouts or demonstrations, metrics, cost, str(trainer.policy.device), {}, groups)
+        reward_trials = _try_unused_rewards(trainer, groups)
+        trial = Trial(rollouts or demonstrations, metrics, cost, str(trainer.policy.device), {}, groups, reward_trials)
 
         pending = {}
         for name, teacher in teachers.items():
@@ -176,23 +180,42 @@ def _probes(signal: Signal, batch: Batch, step: int, options: RunOptions) -> lis
 
 
 def _compare_hint(sampler: GroupSampler, probes: Sequence[_Probe]) -> Comparison:
-    """A hint that brings a success only now and then still teaches, so a gain that is in doubt gets more samples."""
+    """A hint that brings a success only now and then still teaches, so a gain that is in doubt gets more samples.
+
+    They come all at once, since each further look at the interval would make a false gain likelier.
+    """
+
+    def compared(groups: Sequence[Group]) -> Comparison:
+        scores = [rewards_of(group) for group in groups]
+        return compare(scores[0::2], scores[1::2])
+
     requests = [request for probe in probes for request in (probe.request, probe.as_teacher)]
-    answers: list[Group] = [[] for _ in requests]
-    for _ in range(_HINT_ROUNDS):
-        for so_far, group in zip(answers, sampler.groups(requests, 0, training=False), strict=True):
-            so_far += group
-        scores = [rewards_of(group) for group in answers]
-        comparison = compare(scores[0::2], scores[1::2])
-        if not gain_may_be_chance(comparison):
-            break
-        requests = [_with_next_seeds(request) for request in requests]
-    return comparison
+    first = sampler.groups(requests, 0, training=False)
+    comparison = compared(first)
+    if not gain_may_be_chance(comparison):
+        return comparison
+    more = sampler.groups([_with_further_seeds(request) for request in requests], 0, training=False)
+    return compared([earlier + later for earlier, later in zip(first, more, strict=True)])
 
 
-def _with_next_seeds(request: GroupRequest) -> GroupRequest:
-    seeds = [(*seed[:-1], seed[-1] + len(request.seeds)) for seed in request.seeds if seed is not None]
-    return replace(request, seeds=seeds)
+def _with_further_seeds(request: GroupRequest) -> GroupRequest:
+    *game, last = request.seeds[-1] or ()
+    count = _MORE_FOR_A_HINT * len(request.seeds)
+    return replace(request, seeds=[(*game, last + 1 + index) for index in range(count)])
+
+
+def _try_unused_rewards(trainer: Trainer, groups: Sequence[Group]) -> list[Rollout]:
+    """A few answers for each task whose reward these groups never called. Its evaluations will, and later steps may."""
+    sampled = {group[0].example.task for group in groups if not group[0].demonstrated}
+    requests = []
+    for slot, (first, *_) in enumerate(groups):
+        example = first.example
+        if example.task not in sampled and trainer.setup.of(example).task.reward_names:
+            seeds = [(trainer.options.seed, 0, slot, index) for index in range(_SAMPLES_FOR_A_REWARD)]
+            requests.append(GroupRequest(example, seeds))
+    if not requests:
+        return []
+    return [rollout for group in trainer.group_sampler.groups(requests, 0, training=False) for rollout in group]
 
 
 def _rewards(sampler: GroupSampler, requests: list[GroupRequest]) -> list[PromptScores]:

@@ -18,6 +18,7 @@ from tutelage.signals.options import SDPOOptions
 _PROMPTS_AT_A_TIME = 16
 _PROMPTS_AT_MOST = 32
 _ENOUGH_FAILURES = 12
+_PROMPTS_COMPARED = 16
 _SAMPLES_BY_ROUND = ((1, 2), (3, 4))
 """The last numbers of their seeds. The failure itself has 0."""
 
@@ -105,7 +106,7 @@ class HintTrial:
                     failures.append(_Failure(slot, rollout, prompts))
             if len(failures) >= _ENOUGH_FAILURES:
                 break
-        return failures[:_PROMPTS_AT_A_TIME]
+        return failures[:_PROMPTS_COMPARED]
 
     def _hinted_prompts(self, rollout: Rollout) -> list[list[int]]:
         """Empty unless the rollout has a hint, which fits in every wording."""

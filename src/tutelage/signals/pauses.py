@@ -12,7 +12,9 @@ from tutelage.rollout.types import Group, Rollout, is_tied
 from tutelage.signals.diagnosis import Success
 
 _LONG_PAUSE = 32
-"""Batches, where the reward adds little to the demonstrations."""
+"""Batches at most, where the reward adds little to the demonstrations."""
+_PAUSE_PER_GROUP = 4
+"""One or two hard prompts say little about the reward, so a long pause rests on several groups."""
 _SHORT_PAUSE = 8
 """Batches at most, where it adds more."""
 _MANY = 0.25
@@ -37,12 +39,17 @@ class Pauses:
         """Judged by a few trial answers. Before the model has learned to stop, one batch can cost dozens of steps."""
         groups = self._trial(sampler, seed)
         rollouts = [rollout for group in groups for rollout in group]
-        if not rollouts or any(rollout.truncated and rollout.reasoning for rollout in rollouts):
-            return 0  # An answer that was cut off while it reasoned may have come right.
+        if not rollouts or any(rollout.reward is None for rollout in rollouts):
+            return 0  # The first batch will show what is wrong with the reward.
+        if any(rollout.truncated and rollout.reasoning for rollout in rollouts):
+            return 0  # Reasoning is not rambling.
+        own_limit = self._setup.options.max_new_tokens
+        cut_early = fmean(rollout.truncated and rollout.length < own_limit for rollout in rollouts)
+        if cut_early >= 0.5:
+            return _SHORT_PAUSE  # No longer, since these answers might still have come right.
         if self._failing(groups) >= _MOST and self._reward_adds_little(groups):
             return _LONG_PAUSE
-        running_on = fmean(rollout.truncated for rollout in rollouts)
-        return _SHORT_PAUSE if running_on >= 0.5 else 0
+        return 0
 
     def after(self, groups: Sequence[Group]) -> int:
         """Judged by the task's groups in the batch that was just sampled."""
@@ -50,13 +57,13 @@ class Pauses:
         if not failing:
             return 0
         if self._reward_adds_little(groups):
-            return _LONG_PAUSE
+            return min(_LONG_PAUSE, _PAUSE_PER_GROUP * len(groups))
         a_whole_group_failed = any(is_tied(group) and self._success.none_in(group) for group in groups)
         return round(_SHORT_PAUSE * failing) if a_whole_group_failed and failing >= _MANY else 0
 
     def _failing(self, groups: Sequence[Group]) -> float:
         rollouts = [rollout for group in groups for rollout in group]
-        # A rank is a reward that tells neither a success nor a failure.
+        # In training, a rank is a reward that tells neither a success nor a failure.
         return fmean(rollout.reward is None or self._success.of(rollout) is False for rollout in rollouts)
 
     def _reward_adds_little(self, groups: Sequence[Group]) -> bool:
@@ -77,7 +84,7 @@ class Pauses:
         return [rollout for rollout, reward in rewards.items() if reward > lowest or self._success.of(rollout)]
 
     def _trial(self, sampler: GroupSampler, seed: int) -> list[Group]:
-        """Answers that are cut off far beyond the demonstrations' length. None where a batch costs little more."""
+        """Answers that may not run far beyond the demonstrations' length. Empty where a batch costs little more."""
         task = self._setup.task
         options = self._setup.options
         if task.tools or task.environment or task.agent or any(example.tools for example in task.train):

@@ -117,9 +117,9 @@ class TaskRoutes:
         if self.may_hint:
             yield self._hint_plan(where)
         if self._first_pause:
-            yield f"Most trial answers failed or ran on, so the first {self._first_pause} steps only imitate."
+            yield f"Many trial answers failed or ran on, so the first {self._first_pause} steps ask for no samples."
         if self._has_reward and self._failures_teach_nothing:
-            yield "While the reward adds little to the demonstrations, most steps only imitate, and sample nothing."
+            yield "While samples fail and the reward adds little, most steps imitate and ask for no samples."
 
     @property
     def _failures_teach_nothing(self) -> bool:

@@ -154,12 +154,12 @@ def test_auto_tries_its_hint_on_the_agent(sampled):
 
         def watched(*arguments, **options):
             found = groups(*arguments, **options)
-            prompts.append({"say 7" in text(rollout.prompt_ids) for group in found for rollout in group})
+            prompts.append([{"say 7" in text(rollout.prompt_ids) for rollout in group} for group in found])
             return found
 
         trainer.group_sampler.groups = watched
         trainer.calibrate()
-    assert prompts == [{False}, {False}, {True}, {True}]
+    assert prompts == [[{False}] * 2, [{False}, {True}, {True}] * 2]
 
 
 @dataclass
