@@ -1,14 +1,15 @@
-"""Tasks of three kinds to compare methods on. No default was chosen on any of them.
+"""Tasks of four kinds to compare methods on.
 
 Each has a column of hints, for the methods that read one.
 """
 
 import calendar
+import itertools
 import random
 from pathlib import Path
 
 from benchmarks import banking77
-from tutelage import Task
+from tutelage import Task, demo
 
 HELD_OUT = 100
 MAX_NEW_TOKENS = 20
@@ -56,3 +57,18 @@ def sums() -> Task:
         answer = str(left + right)
         rows.append({"prompt": prompt, "answer": answer, "hint": hint(f"{left} + {right} = {answer}")})
     return Task(rows, "number", holdout=HELD_OUT)
+
+
+def messages() -> Task:
+    """Writing within a limit, with no demonstrations: many replies are right."""
+
+    def is_brief_and_named(completion: str, name: str) -> bool:
+        return name in completion and 2 <= len(completion.split()) <= 6
+
+    topics = ("a parcel", "a late train", "the rain", "a concert")
+    cases = list(itertools.product(demo.NAMES, demo.CITIES, topics))
+    rows = []
+    for name, city, topic in random.Random(0).sample(cases, _ROWS):
+        prompt = f"Write to {name} about {topic} in {city}. Use the name, and at most six words."
+        rows.append({"prompt": prompt, "name": name, "hint": f"Keep it as short as this: Hello {name}, good news!"})
+    return Task(rows, is_brief_and_named, holdout=HELD_OUT)

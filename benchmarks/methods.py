@@ -24,9 +24,9 @@ _HINT = {"hint_column": "hint", "use_sibling": False, "template": "{question}\n{
 
 def main(
     banking77: Path | None = None,
-    tasks: tuple[str, ...] = ("dates", "sums", "intents"),
+    tasks: tuple[str, ...] = ("dates", "intents", "sums", "messages"),
     methods: tuple[str, ...] = (),
-    seconds: float = 60,
+    seconds: float = 120,
     cpu_time: bool = False,
     seeds: int = 1,
     model: str = demo.MODEL,
@@ -35,7 +35,7 @@ def main(
 
     Args:
         banking77: The folder with the train.csv and test.csv of Banking77, which the task `intents` needs.
-        tasks: Any of dates, sums and intents.
+        tasks: Any of dates, intents, sums and messages.
         methods: By default all that the task allows. Each is compared with the first.
         seconds: Of sampling and training in a run, which stops at the step nearest to it.
         cpu_time: Run on one thread, and count its CPU time in place of the wall time.
@@ -43,10 +43,10 @@ def main(
         model: The student.
     """
     if "intents" in tasks and banking77 is None:
-        raise SystemExit("The task intents needs --banking77 FOLDER. To go without it: --tasks dates sums")
+        raise SystemExit("The task intents needs --banking77 FOLDER. To go without it: --tasks dates sums messages")
     if cpu_time:
         count_cpu_time()
-    makers = {"dates": method_tasks.dates, "sums": method_tasks.sums}
+    makers = {"dates": method_tasks.dates, "sums": method_tasks.sums, "messages": method_tasks.messages}
     makers["intents"] = partial(method_tasks.intents, banking77)
     header("Task", "Method", "check", "Steps", "Seconds", "Sampled", "Greedy", "Greedy, against the first")
     for name in tasks:

@@ -99,6 +99,27 @@ def test_a_hint_that_helps_is_used_in_the_wording_that_does(monkeypatch, notices
     assert any("1.00 with the hint and 0.00 without" in notice for notice in notices)
 
 
+@pytest.mark.parametrize(
+    ("passes_of_four", "differing_groups", "route"), [(2, 2, "hint"), (1, 2, "none"), (1, 1, "hint")], ids=range(3)
+)
+def test_a_weak_hint_is_used_only_while_the_reward_is_starved(monkeypatch, passes_of_four, differing_groups, route):
+    def sample_for(request):
+        _, step, slot, index = request.seed
+        if step == 0:
+            passes = text(request.prompt).endswith("say yes</s>a:") and (2 * slot + index) % 4 < passes_of_four
+        else:
+            passes = slot < differing_groups and index == 0
+        reply = [*ids("yes" if passes else "no"), tiny.EOS]
+        return Sample(reply, [-4.0] * len(reply), [1] * len(reply), [0.5] * len(reply))
+
+    made = tiny.trainer(Auto(), on=tiny.task(says_yes), prompts_per_step=8)
+    answer_with(monkeypatch, sample_for)
+    batch = made.sample()
+    made.update(batch)
+    taken = [group[0].annotations["route"] for group in batch.groups]
+    assert taken == ["reward"] * differing_groups + [route] * (8 - differing_groups)
+
+
 def test_a_hint_that_does_not_help_is_not_used(monkeypatch, notices):
     made = tiny.trainer(Auto(), on=tiny.task(says_yes))
     reader(monkeypatch, "nothing")

@@ -124,12 +124,11 @@ class Auto(AutoOptions, Signal):
             routes.note_groups(groups, batch_number)
 
     def teaches_tied(self, group: Group) -> bool:
-        return bool(self._routes_of(group))
+        task = group[0].example.task
+        return self.covers(task) and bool(self._routes[task].of(group))
 
     def annotate(self, update: Update) -> list[Term]:
-        offered: dict[Rollout, list[Route]] = {}
-        for group in update.groups:
-            offered |= dict.fromkeys(group, self._routes_of(group))
+        offered = self._offered(update.batch)
         terms = []
         taken: dict[Rollout, list[Route]] = {rollout: [] for rollout in update.rollouts}
         shares = {f"route_{route}": 0.0 for route in ROUTES}
@@ -201,9 +200,13 @@ class Auto(AutoOptions, Signal):
         by_task = {name: TaskRoutes(part, self, has_teacher=has_teacher) for name, part in self._setup.parts.items()}
         return {name: routes for name, routes in by_task.items() if routes.has_any}
 
-    def _routes_of(self, group: Group) -> list[Route]:
-        routes = self._routes.get(group[0].example.task)
-        return routes.of(group) if routes else []
+    def _offered(self, batch: Batch) -> dict[Rollout, list[Route]]:
+        offered: dict[Rollout, list[Route]] = {rollout: [] for rollout in batch.rollouts}
+        for name, task_routes in self._routes.items():
+            groups = [group for group in batch.groups if group[0].example.task == name]
+            for group, routes in zip(groups, task_routes.of_batch(groups), strict=True):
+                offered |= dict.fromkeys(group, routes)
+        return offered
 
     def _term(self, route: Route, update: Update, routed: list[bool]) -> Term:
         """No route divides by its own groups alone, or a single one of them would weigh as much as a whole update."""

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from statistics import fmean
 
 from tutelage.rollout.episode import GroupRequest
 from tutelage.rollout.groups import GroupSampler
@@ -29,6 +30,8 @@ class HintVerdict:
 
     wording: int = 0
     comparison: Comparison = Comparison()  # noqa: RUF009 (it is frozen)
+    pass_rate: float = 0.0
+    """The share of the answers with the hint that succeeded."""
 
     @property
     def helps(self) -> bool:
@@ -75,13 +78,17 @@ class HintTrial:
             requests = [request for failure in failures for request in self._requests(failure, seed, samples)]
             for so_far, group in zip(answers, sampler.groups(requests, 0, training=False), strict=True):
                 so_far += group
-            scores = [rewards_of(group) for group in answers]
-            without_hint, *by_wording = (scores[arm::arms] for arm in range(arms))
-            verdicts = [HintVerdict(index, compare(without_hint, hinted)) for index, hinted in enumerate(by_wording)]
+            without_hint, *by_wording = (answers[arm::arms] for arm in range(arms))
+            verdicts = [self._verdict(wording, without_hint, hinted) for wording, hinted in enumerate(by_wording)]
             verdict = max(verdicts, key=lambda verdict: (verdict.helps, verdict.comparison.change or 0))
             if not gain_may_be_chance(verdict.comparison):
                 break
         return verdict
+
+    def _verdict(self, wording: int, without_hint: Sequence[Group], hinted: Sequence[Group]) -> HintVerdict:
+        comparison = compare([rewards_of(group) for group in without_hint], [rewards_of(group) for group in hinted])
+        pass_rate = fmean(bool(self._success.of(rollout)) for group in hinted for rollout in group)
+        return HintVerdict(wording, comparison, pass_rate)
 
     def _requests(self, failure: _Failure, seed: int, samples: Sequence[int]) -> list[GroupRequest]:
         """Without the hint, and then with it in each wording."""

@@ -18,6 +18,11 @@ from tutelage.signals.pauses import Pauses
 Route = Literal["reward", "demonstration", "teacher", "hint"]
 ROUTES: tuple[Route, ...] = ("reward", "demonstration", "teacher", "hint")
 
+_STRONG_HINT = 0.5
+"""A hint is weak if the model passes less often than this with it."""
+_STARVED = 0.25
+"""The reward is starved while it teaches less than this share of the groups that are not solved."""
+
 _NO_HINT = -1
 """In place of the index of the hint's wording."""
 
@@ -47,6 +52,7 @@ class TaskRoutes:
         self._measured = torch.tensor(0, device="cpu")
         hints_unmeasured = self.may_hint and not self._has_reward
         self._wording = torch.tensor(0 if hints_unmeasured else _NO_HINT, device="cpu")
+        self._hint_is_weak = torch.tensor(0, device="cpu")
         self._paused_after = torch.tensor(-1, device="cpu")
         self._paused_until = torch.tensor(0, device="cpu")
         """The batches between these two numbers are not sampled."""
@@ -55,6 +61,7 @@ class TaskRoutes:
         return {
             "measured": self._measured,
             "wording": self._wording,
+            "hint_is_weak": self._hint_is_weak,
             "paused_after": self._paused_after,
             "paused_until": self._paused_until,
         }
@@ -66,6 +73,7 @@ class TaskRoutes:
         if self.may_hint:
             self._verdict = self._trial.run(sampler, seed)
             self._wording.fill_(self._verdict.wording if self._verdict.helps else _NO_HINT)
+            self._hint_is_weak.fill_(self._verdict.pass_rate < _STRONG_HINT)
         if self._pauses and self._failures_teach_nothing:
             self._first_pause = self._pauses.at_start(sampler, seed)
             self._paused_until.fill_(self._first_pause)
@@ -92,6 +100,18 @@ class TaskRoutes:
             routes.append("hint")
         return routes
 
+    def of_batch(self, groups: Sequence[Group]) -> list[list[Route]]:
+        """For each of the task's groups in a batch. A weak hint serves only to bring the first successes.
+
+        A teacher that mostly fails teaches less than the reward, and costs more.
+        """
+        offered = [self.of(group) for group in groups]
+        rewarded = offered.count(["reward"])
+        unsolved = len(offered) - offered.count([])
+        if self._hint_is_weak and rewarded >= _STARVED * unsolved:
+            return [[route for route in routes if route != "hint"] for routes in offered]
+        return offered
+
     def needs_samples(self, batch_number: int) -> bool:
         if not self._has_reward:
             return not self._failures_teach_nothing
@@ -116,6 +136,8 @@ class TaskRoutes:
             yield f"{where}, the teacher teaches (OPD)."
         if self.may_hint:
             yield self._hint_plan(where)
+        if self.hinter and self._hint_is_weak:
+            yield "Even with the hint it mostly fails, so the hint is used only while few groups' rewards differ."
         if self._first_pause:
             yield f"Many trial answers failed or ran on, so the first {self._first_pause} steps ask for no samples."
         if self._has_reward and self._failures_teach_nothing:
