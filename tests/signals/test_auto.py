@@ -100,9 +100,11 @@ def test_a_hint_that_helps_is_used_in_the_wording_that_does(monkeypatch, notices
 
 
 @pytest.mark.parametrize(
-    ("passes_of_four", "differing_groups", "route"), [(2, 2, "hint"), (1, 2, "none"), (1, 1, "hint")], ids=range(3)
+    ("passes_of_four", "differing_groups", "hinted"),
+    [(2, 2, 4), (1, 2, 0), (1, 1, 2)],
+    ids=["strong", "weak", "starved"],
 )
-def test_a_weak_hint_is_used_only_while_the_reward_is_starved(monkeypatch, passes_of_four, differing_groups, route):
+def test_a_weak_hint_is_used_only_while_the_reward_is_starved(monkeypatch, passes_of_four, differing_groups, hinted):
     def sample_for(request):
         _, step, slot, index = request.seed
         if step == 0:
@@ -115,9 +117,19 @@ def test_a_weak_hint_is_used_only_while_the_reward_is_starved(monkeypatch, passe
     made = tiny.trainer(Auto(), on=tiny.task(says_yes), prompts_per_step=8)
     answer_with(monkeypatch, sample_for)
     batch = made.sample()
-    made.update(batch)
-    taken = [group[0].annotations["route"] for group in batch.groups]
-    assert taken == ["reward"] * differing_groups + [route] * (8 - differing_groups)
+
+    def plain_loss():
+        def prompt_of(rollout):
+            return rollout.annotations["hint_prompt_ids"]
+
+        model = made.policy.model
+        taught = plain.distillation(SDPO(), model, tiny.model(), prompt_of, batch.rollouts, made.options, weighted=True)
+        return plain.grpo(GRPO(), model, batch.groups, made.options) + taught
+
+    plain.assert_matches(made, batch, plain_loss)
+    taken = [[rollout.annotations["route"] for rollout in group] for group in batch.groups]
+    assert taken[:differing_groups] == [["reward"] * 4] * differing_groups
+    assert taken[differing_groups:] == [["hint"] * hinted + ["none"] * (4 - hinted)] * (8 - differing_groups)
 
 
 def test_a_hint_that_does_not_help_is_not_used(monkeypatch, notices):

@@ -135,7 +135,7 @@ class Auto(AutoOptions, Signal):
         for route in self._signals:
             routed = [route in offered[rollout] for rollout in update.rollouts]
             term = self._term(route, update, routed)
-            if route == "hint":  # A sample of the group may lack a hint, or the room for it.
+            if route == "hint":  # A sample may lack the room for its hint.
                 routed = [weight != 0 for weight in term.weights]
             terms.append(term)
             for rollout in compress(update.rollouts, routed):
@@ -204,8 +204,7 @@ class Auto(AutoOptions, Signal):
         offered: dict[Rollout, list[Route]] = {rollout: [] for rollout in batch.rollouts}
         for name, task_routes in self._routes.items():
             groups = [group for group in batch.groups if group[0].example.task == name]
-            for group, routes in zip(groups, task_routes.of_batch(groups), strict=True):
-                offered |= dict.fromkeys(group, routes)
+            offered |= task_routes.of_batch(groups)
         return offered
 
     def _term(self, route: Route, update: Update, routed: list[bool]) -> Term:

@@ -20,6 +20,8 @@ ROUTES: tuple[Route, ...] = ("reward", "demonstration", "teacher", "hint")
 
 _STRONG_HINT = 0.5
 """A hint is weak if the model passes less often than this with it."""
+_WEAKLY_HINTED = 2
+"""The samples of a group that get a weak hint. More steps teach more than a whole group does."""
 _STARVED = 0.25
 """The reward is starved while it teaches less than this share of the groups that are not solved."""
 
@@ -100,16 +102,17 @@ class TaskRoutes:
             routes.append("hint")
         return routes
 
-    def of_batch(self, groups: Sequence[Group]) -> list[list[Route]]:
-        """For each of the task's groups in a batch. A weak hint serves only to bring the first successes.
-
-        A teacher that mostly fails teaches less than the reward, and costs more.
-        """
-        offered = [self.of(group) for group in groups]
-        rewarded = offered.count(["reward"])
-        unsolved = len(offered) - offered.count([])
-        if self._hint_is_weak and rewarded >= _STARVED * unsolved:
-            return [[route for route in routes if route != "hint"] for routes in offered]
+    def of_batch(self, groups: Sequence[Group]) -> dict[Rollout, list[Route]]:
+        """For the rollouts of the task's groups in a batch."""
+        by_group = [self.of(group) for group in groups]
+        rewarded = by_group.count(["reward"])
+        unsolved = len(by_group) - by_group.count([])
+        is_starved = rewarded < _STARVED * unsolved
+        offered = {}
+        for group, routes in zip(groups, by_group, strict=True):
+            hinted = self._to_hint(group, is_starved=is_starved) if "hint" in routes else []
+            for rollout in group:
+                offered[rollout] = [route for route in routes if route != "hint" or rollout in hinted]
         return offered
 
     def needs_samples(self, batch_number: int) -> bool:
@@ -137,7 +140,7 @@ class TaskRoutes:
         if self.may_hint:
             yield self._hint_plan(where)
         if self.hinter and self._hint_is_weak:
-            yield "Even with the hint it mostly fails, so the hint is used only while few groups' rewards differ."
+            yield "Even with the hint it mostly fails, so the hint is used sparingly, until the reward teaches."
         if self._first_pause:
             yield f"Many trial answers failed or ran on, so the first {self._first_pause} steps ask for no samples."
         if self._has_reward and self._failures_teach_nothing:
@@ -147,6 +150,13 @@ class TaskRoutes:
     def _failures_teach_nothing(self) -> bool:
         """Whether a group that fails gets only the demonstration, for which its samples were not needed."""
         return bool(self._demonstration_column) and not self._has_teacher and int(self._wording) == _NO_HINT
+
+    def _to_hint(self, group: Group, *, is_starved: bool) -> list[Rollout]:
+        """A weak hint serves only to bring the first successes. It teaches less than the reward, and costs more."""
+        with_hint = [rollout for rollout in group if self._has_hint(rollout, group)]
+        if not self._hint_is_weak:
+            return with_hint
+        return with_hint[:_WEAKLY_HINTED] if is_starved else []
 
     def _has_hint(self, rollout: Rollout, group: Group) -> bool:
         return self.hinter is not None and bool(self.hinter.hints(rollout, group))
