@@ -10,6 +10,7 @@ import tutelage
 from benchmarks import banking77, banking77_recipe, method_tasks, methods
 from benchmarks.rivals import RLSD, SRPO
 from tests import plain, tiny
+from tutelage.rewards.types import Attempt
 
 
 @pytest.mark.parametrize("kind", [SRPO, RLSD])
@@ -61,3 +62,14 @@ def test_methods_are_compared_with_the_first_on_the_same_prompts(stand_ins, monk
     printed = capsys.readouterr().out
     assert "| dates | sft | can learn | 1 |" in printed
     assert re.search(r"\| dates \| trl-sft \|  \| 1 \|.* \+0.00 \(-[.\d]+ to \+[.\d]+\) \|", printed)
+
+
+@pytest.mark.parametrize(
+    ("reply", "reward"), [("Hello NAME!", 1), ("NAME", 0), ("Hello you!", 0), ("NAME, it will be late once more.", 0)]
+)
+def test_a_message_must_be_brief_and_use_the_name(reply, reward):
+    task = method_tasks.messages()
+    example = task.train[0]
+    text = reply.replace("NAME", example.row["name"])
+    (verdict,) = task.score([Attempt(example, text, [{"role": "assistant", "content": text}])])
+    assert verdict.reward == reward

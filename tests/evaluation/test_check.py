@@ -75,8 +75,20 @@ def breaks(completion):
     ],
 )
 def test_the_reward_is_tried_even_if_the_run_begins_by_imitating(model_folder, signal, reward, level, words):
-    task = tiny.task(reward, demonstration_column="answer", max_reward_errors=0.1)
+    task = tiny.task(reward, demonstration_column="answer", max_reward_errors=0.1, holdout=2)
     assert said(check(model_folder, task, signal, prompts_per_step=4, group_size=8, batches=1), level, words)
+
+
+def test_a_reward_that_the_run_never_calls_is_not_tried(model_folder):
+    task = tiny.task(breaks, demonstration_column="answer", max_reward_errors=0.1)
+    assert not said(check(model_folder, task, SFT(), batches=1), "problem", "so the run would stop")
+
+
+def test_answers_that_are_cut_off_are_named_even_if_the_run_begins_by_imitating():
+    options = {"tokenizer": tiny.tokenizer(), "prompts_per_step": 4, "group_size": 8}
+    outcome = check(prefers("x"), tiny.task("exact"), Auto(), **options)
+    assert (outcome.figures["sampled_tokens"], outcome.figures["pass_rate"]) == (0, 0)
+    assert said(outcome, "problem", "Raise max_new_tokens above 8")
 
 
 def test_answers_that_are_all_cut_off_and_alike_are_named():

@@ -66,14 +66,30 @@ def says_yes(completion):
     return Score(completion == "yes", feedback="say yes")
 
 
+def saying(word):
+    reply = [*ids(word), tiny.EOS]
+    return Sample(reply, [-4.0] * len(reply), [1] * len(reply), [0.5] * len(reply))
+
+
+def assert_matches_reward_and_hints(made, batch):
+    def prompt_of(rollout):
+        return rollout.annotations["hint_prompt_ids"]
+
+    def plain_loss():
+        model = made.policy.model
+        taught = plain.distillation(SDPO(), model, tiny.model(), prompt_of, batch.rollouts, made.options, weighted=True)
+        return plain.grpo(GRPO(), model, batch.groups, made.options) + taught
+
+    plain.assert_matches(made, batch, plain_loss)
+
+
 def reader(monkeypatch, understands):
     """A model that is right only after a prompt that ends in these words. Returns the list of its requests."""
     requests = []
 
     def sample_for(request):
         requests.append(request)
-        reply = [*ids("yes" if text(request.prompt).endswith(f"{understands}</s>a:") else "no"), tiny.EOS]
-        return Sample(reply, [-4.0] * len(reply), [1] * len(reply), [0.5] * len(reply))
+        return saying("yes" if text(request.prompt).endswith(f"{understands}</s>a:") else "no")
 
     answer_with(monkeypatch, sample_for)
     return requests
@@ -84,19 +100,25 @@ def test_a_hint_that_helps_is_used_in_the_wording_that_does(monkeypatch, notices
     made = tiny.trainer(Auto(), on=tiny.task(says_yes))
     reader(monkeypatch, understands)
     batch = made.sample()
-
-    def plain_loss():
-        def prompt_of(rollout):
-            return rollout.annotations["hint_prompt_ids"]
-
-        model = made.policy.model
-        return plain.distillation(SDPO(), model, tiny.model(), prompt_of, batch.rollouts, made.options, weighted=True)
-
-    plain.assert_matches(made, batch, plain_loss)
+    assert_matches_reward_and_hints(made, batch)
     for rollout in batch.rollouts:
         assert rollout.annotations["route"] == "hint"
         assert text(rollout.annotations["hint_prompt_ids"]).endswith(f"{understands}</s>a:")
     assert any("1.00 with the hint and 0.00 without" in notice for notice in notices)
+
+
+def partial_reader(monkeypatch, passes_of_four, differing_groups=0):
+    """In Auto's trial it passes now and then with the bare hint. In a batch, one sample of the first groups does."""
+
+    def sample_for(request):
+        _, step, slot, index = request.seed
+        if step == 0:
+            passes = text(request.prompt).endswith("say yes</s>a:") and (2 * slot + index) % 4 < passes_of_four
+        else:
+            passes = slot < differing_groups and index == 0
+        return saying("yes" if passes else "no")
+
+    answer_with(monkeypatch, sample_for)
 
 
 @pytest.mark.parametrize(
@@ -105,31 +127,33 @@ def test_a_hint_that_helps_is_used_in_the_wording_that_does(monkeypatch, notices
     ids=["strong", "weak", "starved"],
 )
 def test_a_weak_hint_is_used_only_while_the_reward_is_starved(monkeypatch, passes_of_four, differing_groups, hinted):
-    def sample_for(request):
-        _, step, slot, index = request.seed
-        if step == 0:
-            passes = text(request.prompt).endswith("say yes</s>a:") and (2 * slot + index) % 4 < passes_of_four
-        else:
-            passes = slot < differing_groups and index == 0
-        reply = [*ids("yes" if passes else "no"), tiny.EOS]
-        return Sample(reply, [-4.0] * len(reply), [1] * len(reply), [0.5] * len(reply))
-
     made = tiny.trainer(Auto(), on=tiny.task(says_yes), prompts_per_step=8)
-    answer_with(monkeypatch, sample_for)
+    partial_reader(monkeypatch, passes_of_four, differing_groups)
     batch = made.sample()
-
-    def plain_loss():
-        def prompt_of(rollout):
-            return rollout.annotations["hint_prompt_ids"]
-
-        model = made.policy.model
-        taught = plain.distillation(SDPO(), model, tiny.model(), prompt_of, batch.rollouts, made.options, weighted=True)
-        return plain.grpo(GRPO(), model, batch.groups, made.options) + taught
-
-    plain.assert_matches(made, batch, plain_loss)
+    assert_matches_reward_and_hints(made, batch)
     taken = [[rollout.annotations["route"] for rollout in group] for group in batch.groups]
     assert taken[:differing_groups] == [["reward"] * 4] * differing_groups
     assert taken[differing_groups:] == [["hint"] * hinted + ["none"] * (4 - hinted)] * (8 - differing_groups)
+
+
+def test_groups_that_fail_without_a_hint_starve_the_reward_too(monkeypatch):
+    made = tiny.trainer(Auto(), on=tiny.task(says_yes), prompts_per_step=8)
+    partial_reader(monkeypatch, passes_of_four=1, differing_groups=1)
+    batch = made.sample()
+    for group in batch.groups[4:]:
+        for rollout in group:
+            rollout.feedback = None
+    assert made.update(batch)["auto/route_hint"] == 3 * 2 / 32
+
+
+@pytest.mark.parametrize(("passes_of_four", "is_used"), [(1, False), (2, True)], ids=["weak", "strong"])
+def test_beside_demonstrations_only_a_strong_hint_is_used(monkeypatch, notices, passes_of_four, is_used):
+    rows = [row | {"hint": "say yes"} for row in ROWS]
+    made = tiny.trainer(Auto(hint_column="hint"), on=tiny.task(says_yes, rows, demonstration_column="shown"))
+    partial_reader(monkeypatch, passes_of_four)
+    assert made.step()["auto/route_hint"] == is_used
+    assert bool(made.sample().sampled) == is_used
+    assert any("too little beside demonstrations" in notice for notice in notices) != is_used
 
 
 def test_a_hint_that_does_not_help_is_not_used(monkeypatch, notices):
@@ -153,8 +177,7 @@ def test_a_hint_is_tried_a_second_time_only_if_its_gain_is_in_doubt(monkeypatch,
     def sample_for(request):
         requests.append(request)
         prompt = text(request.prompt)
-        reply = [*ids("yes" if prompt.startswith(helped) and "say yes" in prompt else "no"), tiny.EOS]
-        return Sample(reply, [-4.0] * len(reply), [1] * len(reply), [0.5] * len(reply))
+        return saying("yes" if prompt.startswith(helped) and "say yes" in prompt else "no")
 
     made = tiny.trainer(Auto(), on=tiny.task(says_yes))
     answer_with(monkeypatch, sample_for)
@@ -170,8 +193,7 @@ def test_more_prompts_are_tried_for_a_hint_if_few_fail(monkeypatch, failing_of_f
     def sample_for(request):
         seeds.append(request.seed)
         _, _, slot, _ = request.seed
-        reply = [*ids("no" if slot % 4 < failing_of_four else "yes"), tiny.EOS]
-        return Sample(reply, [-4.0] * len(reply), [1] * len(reply), [0.5] * len(reply))
+        return saying("no" if slot % 4 < failing_of_four else "yes")
 
     made = tiny.trainer(Auto(), on=tiny.task(says_yes, [{"prompt": f"{number}?"} for number in range(40)]))
     answer_with(monkeypatch, sample_for)

@@ -44,6 +44,7 @@ def batches_before_one_is_sampled(made):
         pytest.param(["no"] * 4 + ["ok"] * 9 + ["yes"] * 3, 16, id="mostly the demonstration succeeds"),
         pytest.param(["no"] * 4 + ["ok"] * 8 + ["yes"] * 4, 2, id="a third of the successes are another reply"),
         pytest.param(["ok"], 0, id="none fails"),
+        pytest.param(["hm", *["ok"] * 15], 0, id="one has no score"),
         pytest.param(["no"] * 4 + ["yes"] * 4, 4, id="half fail, and another reply succeeds"),
         pytest.param(["no"] * 12 + ["yes"] * 4, 6, id="more fail"),
         pytest.param(["no"] * 15 + ["so"], 8, id="all fail, but one gets partial credit"),

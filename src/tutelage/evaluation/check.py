@@ -11,10 +11,10 @@ from tutelage.chat.chat import text_of
 from tutelage.chat.loading import ModelSource
 from tutelage.errors import UsageError, require
 from tutelage.evaluation.cost import cost_findings
-from tutelage.evaluation.findings import Check, reward_findings, sample_findings, sample_metrics
+from tutelage.evaluation.findings import Check, sample_findings, sample_metrics
 from tutelage.evaluation.options import CheckOptions
 from tutelage.evaluation.remedy import remedies
-from tutelage.evaluation.task_findings import task_findings
+from tutelage.evaluation.task_findings import extra_sample_findings, task_findings
 from tutelage.evaluation.trial import Trial, run_trial
 from tutelage.model.policy import Policy
 from tutelage.rewards.attacks import AttackReport, attack_rewards
@@ -131,10 +131,9 @@ def _of_samples(plan: RunPlan[RunOptions], trial: Trial, success: Success) -> tu
     else:
         of_tasks, findings = task_findings(plan.setup, trial.groups, success)
         metrics = trial.metrics | of_tasks
-    for name, part in plan.setup.parts.items():
-        if rollouts := [rollout for rollout in trial.reward_trials if rollout.example.task == name]:
-            of_reward = reward_findings(rollouts, part.task, success)
-            findings += [Finding(finding.level, about(name, finding.text)) for finding in of_reward]
+    of_extra, extra_findings = extra_sample_findings(plan.setup, trial.extra_groups, success)
+    metrics |= of_extra
+    findings += extra_findings
     if metrics["skipped_updates"]:
         findings.append(Finding("problem", "A gradient was not finite. Try precision=float32."))
     return metrics, findings

@@ -99,14 +99,6 @@ def sample_findings(
         yield _of_tools(metrics)
 
 
-def reward_findings(rollouts: Sequence[Rollout], task: Task, success: Success) -> Iterator[Finding]:
-    """What samples that were not trained on tell of the reward."""
-    metrics = sample_metrics(rollouts, task, success) | {"reward": mean(rollout.reward for rollout in rollouts)}
-    if metrics["pass_rate"] is not None and metrics["reward"] is not None:
-        yield _of_passes(metrics["pass_rate"], metrics, len(rollouts))
-    yield from _of_unscored(rollouts, task)
-
-
 def _of_passes(rate: float, metrics: Metrics, count: int) -> Finding:
     text = (
         f"{rate:.0%} of {count} samples pass (reward {metrics['pass_threshold']:g} or more). "

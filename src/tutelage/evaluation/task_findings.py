@@ -1,4 +1,4 @@
-"""What `check` says about each task of a mixture, whose troubles the means over all tasks would hide."""
+"""What `check` says about each task, whose troubles the means over all batches and tasks would hide."""
 
 from collections.abc import Sequence
 
@@ -23,6 +23,23 @@ def task_findings(setup: Setup, groups: Sequence[Group], success: Success) -> tu
         findings += [Finding(finding.level, about(name, finding.text)) for finding in own_findings]
         pass_rates += [own_metrics.get("pass_rate")] * len(own_groups)
     return metrics | {"pass_rate": mean(pass_rates)}, findings
+
+
+def extra_sample_findings(setup: Setup, groups: Sequence[Group], success: Success) -> tuple[Metrics, list[Finding]]:
+    """Of the small groups that were sampled for tasks which the batches only imitated."""
+    metrics: Metrics = {}
+    findings = []
+    for name, part in setup.parts.items():
+        batch = Batch([group for group in groups if group[0].example.task == name])
+        if not batch.groups:
+            continue
+        of_samples = sample_metrics(batch.sampled, part.task, success)
+        prefix = f"task/{name}/" if name else ""
+        metrics |= {prefix + key: value for key, value in of_samples.items()}
+        shown = of_batch(batch) | of_samples | {"identical": None}  # So few samples are often alike by chance.
+        own_findings = sample_findings(shown, batch.sampled, part.task, setup.options.max_new_tokens)
+        findings += [Finding(finding.level, about(name, finding.text)) for finding in own_findings]
+    return metrics, findings
 
 
 def _of_task(setup: TaskSetup, batch: Batch, success: Success) -> tuple[Metrics, list[Finding]]:

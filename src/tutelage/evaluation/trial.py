@@ -21,6 +21,7 @@ from tutelage.runs.result import Comparison
 from tutelage.signals.base import Metrics, Signal, Update
 from tutelage.tasks.options import TaskOptions
 from tutelage.teachers.source import TeacherSource
+from tutelage.training.demand import SignalDemand
 from tutelage.training.metrics import mean
 from tutelage.training.options import RunOptions
 from tutelage.training.plan import RunPlan
@@ -28,7 +29,7 @@ from tutelage.training.trainer import Trainer
 
 _MORE_FOR_A_HINT = 3
 """Times as many samples again, for a hint whose gain may be chance."""
-_SAMPLES_FOR_A_REWARD = 2
+_EXTRA_SAMPLES = 2
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Trial:
     """By signal: the student's rewards against those of its teacher."""
     groups: list[Group]
     """All that the batches held."""
-    reward_trials: list[Rollout]
+    extra_groups: list[Group]
     """Samples of the tasks that have a reward, but that the batches only imitated."""
 
 
@@ -100,8 +101,8 @@ def _try_student(plan: RunPlan[RunOptions], batches: int, display: Display) -> t
                 probes[name] += _probes(trainer.signals[name], batch, step, plan.options)
         metrics = _mean_metrics(steps)
         cost = cost_metrics(metrics, trainer, plan)
-        reward_trials = _try_unused_rewards(trainer, groups)
-        trial = Trial(rollouts or demonstrations, metrics, cost, str(trainer.policy.device), {}, groups, reward_trials)
+        extra_groups = _extra_groups(trainer, groups, plan.options.step_limit)
+        trial = Trial(rollouts or demonstrations, metrics, cost, str(trainer.policy.device), {}, groups, extra_groups)
 
         pending = {}
         for name, teacher in teachers.items():
@@ -199,23 +200,26 @@ def _compare_hint(sampler: GroupSampler, probes: Sequence[_Probe]) -> Comparison
 
 
 def _with_further_seeds(request: GroupRequest) -> GroupRequest:
-    *game, last = request.seeds[-1] or ()
+    last_seed = request.seeds[-1]
+    assert last_seed is not None  # No probe is greedy.
+    *game, last = last_seed
     count = _MORE_FOR_A_HINT * len(request.seeds)
     return replace(request, seeds=[(*game, last + 1 + index) for index in range(count)])
 
 
-def _try_unused_rewards(trainer: Trainer, groups: Sequence[Group]) -> list[Rollout]:
-    """A few answers for each task whose reward these groups never called. Its evaluations will, and later steps may."""
+def _extra_groups(trainer: Trainer, groups: Sequence[Group], steps: int) -> list[Group]:
+    """A few answers for each task whose reward these groups never called, but an evaluation or a later step will."""
     sampled = {group[0].example.task for group in groups if not group[0].demonstrated}
+    demand = SignalDemand(trainer.signals.values(), trainer.options)
     requests = []
     for slot, (first, *_) in enumerate(groups):
         example = first.example
-        if example.task not in sampled and trainer.setup.of(example).task.reward_names:
-            seeds = [(trainer.options.seed, 0, slot, index) for index in range(_SAMPLES_FOR_A_REWARD)]
+        task = trainer.setup.of(example).task
+        will_be_scored = task.reward_names and (task.heldout or demand.needs_samples(example, steps - 1))
+        if will_be_scored and example.task not in sampled:
+            seeds = [(trainer.options.seed, 0, slot, index) for index in range(_EXTRA_SAMPLES)]
             requests.append(GroupRequest(example, seeds))
-    if not requests:
-        return []
-    return [rollout for group in trainer.group_sampler.groups(requests, 0, training=False) for rollout in group]
+    return trainer.group_sampler.groups(requests, 0, training=False) if requests else []
 
 
 def _rewards(sampler: GroupSampler, requests: list[GroupRequest]) -> list[PromptScores]:

@@ -63,8 +63,7 @@ class Pauses:
 
     def _failing(self, groups: Sequence[Group]) -> float:
         rollouts = [rollout for group in groups for rollout in group]
-        # In training, a rank is a reward that tells neither a success nor a failure.
-        return fmean(rollout.reward is None or self._success.of(rollout) is False for rollout in rollouts)
+        return fmean(self._success.of(rollout) is False for rollout in rollouts)
 
     def _reward_adds_little(self, groups: Sequence[Group]) -> bool:
         """Whether the replies that it favours, if any, are mostly the demonstration itself.

@@ -74,8 +74,10 @@ class TaskRoutes:
             return
         if self.may_hint:
             self._verdict = self._trial.run(sampler, seed)
-            self._wording.fill_(self._verdict.wording if self._verdict.helps else _NO_HINT)
-            self._hint_is_weak.fill_(self._verdict.pass_rate < _STRONG_HINT)
+            is_weak = self._verdict.pass_rate < _STRONG_HINT
+            is_needless = is_weak and self._demonstration_column  # Imitating brings the first successes sooner.
+            self._wording.fill_(self._verdict.wording if self._verdict.helps and not is_needless else _NO_HINT)
+            self._hint_is_weak.fill_(is_weak)
         if self._pauses and self._failures_teach_nothing:
             self._first_pause = self._pauses.at_start(sampler, seed)
             self._paused_until.fill_(self._first_pause)
@@ -106,7 +108,7 @@ class TaskRoutes:
         """For the rollouts of the task's groups in a batch."""
         by_group = [self.of(group) for group in groups]
         rewarded = by_group.count(["reward"])
-        unsolved = len(by_group) - by_group.count([])
+        unsolved = sum(not is_tied(group) or self._success.none_in(group) for group in groups)
         is_starved = rewarded < _STARVED * unsolved
         offered = {}
         for group, routes in zip(groups, by_group, strict=True):
@@ -171,5 +173,9 @@ class TaskRoutes:
         if comparison.interval is None:
             return f"{use} Too few of the samples that were tried failed and had feedback or a hint."
         scores = f"It scored {comparison.after:.2f} with the hint and {comparison.before:.2f} without"
-        doubt = "" if self.hinter else ", which is no clear gain"
-        return f"{use} {scores} on {comparison.prompts} prompts that it had failed{doubt}."
+        reason = ""
+        if not self._verdict.helps:
+            reason = ", which is no clear gain"
+        elif not self.hinter:
+            reason = ", which is too little beside demonstrations"
+        return f"{use} {scores} on {comparison.prompts} prompts that it had failed{reason}."
