@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from tutelage.runs.prompt_scores import gain_may_be_chance
 from tutelage.runs.result import Comparison
 from tutelage.signals.base import Metrics
 from tutelage.signals.diagnosis import Diagnosis, Finding
@@ -51,7 +52,7 @@ def _of_comparison(comparison: Comparison | None, wording: TeacherWording) -> Fi
     )
     if low > 0:
         return Finding("ok", f"{text} better.")
-    if comparison.change > 0:
+    if gain_may_be_chance(comparison):
         return Finding("note", f"{text} better here, but that may be chance. Raise batches (--batches) to find out.")
     if high < 0:
         return Finding("problem", f"{text} worse, and would pull the student down. {wording.fix}.")
